@@ -1,0 +1,150 @@
+"""What is stored for a loaded value, and how it is read back.
+
+The value's own bytes carry nothing of ours. Beside them, with the same expiry, stands its meta:
+
+    1 <token> <life ms> <grace ms> <cost ms> <stamps as JSON, if any>
+
+The first field is the format version. The value is fresh until `grace` before its key expires, so freshness is
+measured by the store's clock alone. A value without meta is bare: something else wrote it.
+"""
+
+import json
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from .codecs import Codec
+
+FORMAT = b"1"
+BARE = b"-"  # stands for "no meta" where the store is told which entry to replace
+
+# The first byte of what a key's lease companion holds.
+LEASED = b"L"  # the owner's token follows
+COOLING = b"F"  # a refresh has just failed: serve the old value for now
+MISSING = b"M"  # the format version and an exception follow
+TOKEN_LENGTH = 24
+
+UNCACHEABLE = b"P"  # in place of meta: the last load could not be shared, so waiting for the next is pointless
+
+
+class Found(NamedTuple):
+    """The store's answer to a guarded read."""
+
+    data: bytes | None
+    ttl: int  # ms; -1 without expiry
+    meta: bytes | None
+    lease: bytes | None
+    lease_ttl: int
+    granted: bool = False  # the reader now holds the lease
+    fence: int = 0  # ms until a delayed delete falls due
+
+    @property
+    def holder(self) -> bytes | None:
+        """The token of the load that is running."""
+        lease = self.lease
+        return lease[1 : 1 + TOKEN_LENGTH] if lease and lease[:1] == LEASED else None
+
+
+class Entry:
+    """A result in its stored form. Each caller decodes an object of its own from it."""
+
+    __slots__ = ("data", "raises", "fresh_for", "life", "cost", "stamps")
+
+    def __init__(
+        self,
+        data: bytes,
+        fresh_for: float,
+        life: float = 0.0,
+        cost: float = 0.0,
+        stamps: dict[str, str] | None = None,
+        raises: bool = False,
+    ) -> None:
+        self.data = data
+        self.fresh_for = fresh_for  # seconds from when it was read; negative once stale
+        self.life = life
+        self.cost = cost
+        self.stamps = stamps
+        self.raises = raises  # `data` is a remembered exception
+
+    @classmethod
+    def parse(cls, found: Found, bare_grace: float = 0.0) -> "Entry | None":
+        """None if nothing is stored, or nothing that this version can read."""
+        data, ttl, meta, lease, lease_ttl, _, _ = found
+        raises = data is None
+        if data is None:
+            if not lease or lease[:1] != MISSING:
+                return None
+            meta, _, data = lease[1:].partition(b"\n")
+            ttl = lease_ttl
+        left = math.inf if ttl == -1 else ttl / 1000
+        if meta is None:
+            return cls(data, left - bare_grace)
+        try:
+            version, _, life, grace, cost, stamps = meta.split(b" ", 5)
+            if version != FORMAT:
+                return None
+            left -= int(grace) / 1000
+            return cls(data, left, int(life) / 1000, int(cost) / 1000, json.loads(stamps) if stamps else None, raises)
+        except ValueError:
+            return None
+
+    def meta(self, token: bytes, grace: float) -> bytes:
+        stamps = json.dumps(self.stamps).encode() if self.stamps else b""
+        return b"%b %b %d %d %d %b" % (FORMAT, token, self.life * 1000, grace * 1000, self.cost * 1000, stamps)
+
+    def refresh_ahead(self, hot: bool, lead: float | None = None) -> float:
+        """How long before it goes stale one caller should load it again: time enough for three loads."""
+        if lead == math.inf:
+            return lead
+        if self.raises:
+            return 0.0
+        ahead = 3 * self.cost + min(self.life / 50, 1.0)
+        if lead is not None:  # ahead of every visitor, but not so far that each keeper would refresh it in turn
+            return min(ahead + lead + self.life / 5, max(0.8 * self.life, lead))
+        return min(max(ahead, self.life / 10) if hot else ahead, 0.75 * self.life)
+
+
+def dump_exception(error: Exception, codec: Codec) -> bytes:
+    name = _class_name(type(error))
+    try:
+        return codec.dumps([name, list(error.args), vars(error)])
+    except Exception:
+        return codec.dumps([name, [str(error)], {}])
+
+
+def load_exception(data: bytes, codec: Codec, allowed: tuple[type[Exception], ...]) -> Exception:
+    """Build the exception again. Only a class that the policy names, or a subclass, can come out of the store."""
+    name, args, state = codec.loads(data)
+    for kind in _with_subclasses(allowed):
+        if _class_name(kind) == name:
+            return _rebuild(kind, args, state)
+    raise LookupError(f"{name} is not among the policy's 'not found' exceptions")
+
+
+def copy_exception(error: Exception) -> Exception:
+    """A twin for another caller to raise: raising one object in many threads tangles its traceback."""
+    try:
+        twin = _rebuild(type(error), error.args, vars(error))
+    except Exception:
+        return error
+    twin.__cause__ = error.__cause__
+    return twin.with_traceback(error.__traceback__)
+
+
+def _rebuild(kind: type[Exception], args: Any, state: dict[str, Any]) -> Exception:
+    # The class's own __init__ may take other arguments than it left in `args`. Its built-in base takes those.
+    error = kind.__new__(kind, *args)
+    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    builtin.__init__(error, *args)
+    vars(error).update(state)
+    return error
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _with_subclasses(kinds: Any) -> Iterator[type[Exception]]:
+    for kind in kinds:
+        yield kind
+        yield from _with_subclasses(kind.__subclasses__())
