@@ -1,0 +1,131 @@
+"""Time, and the work that runs beside requests. Threads are daemons, start on first use and are forgotten by a fork."""
+
+import logging
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+log = logging.getLogger("cacheguard")
+
+
+class Clock:
+    """Monotonic time that tests can move forward."""
+
+    def __init__(self) -> None:
+        self.offset = 0.0
+
+    def now(self) -> float:
+        return time.monotonic() + self.offset
+
+
+class PerProcess:
+    """Holds state that a forked child must not inherit: sockets, threads, locks and leases."""
+
+    def __init__(self) -> None:
+        _per_process.add(self)
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        raise NotImplementedError
+
+
+_per_process: "weakref.WeakSet[PerProcess]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    for holder in list(_per_process):
+        holder._start_afresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def spawn(name: str, target: Callable[..., Any], *args: Any) -> None:
+    threading.Thread(target=target, args=args, name=f"cacheguard-{name}", daemon=True).start()
+
+
+class Ticker(PerProcess):
+    """Calls a method on a period, until it is stopped or the method's object is gone."""
+
+    def __init__(self, name: str, period: float, method: Callable[[], None]) -> None:
+        self._name, self._period, self._method = name, period, weakref.WeakMethod(method)
+        super().__init__()
+
+    def _start_afresh(self) -> None:
+        self._state: dict[str, object] = {}
+        self.running = False
+
+    def start(self) -> None:
+        self.running = True
+        turn = object()
+        if self._state.setdefault("turn", turn) is turn:  # atomic, and needs no lock that gevent has not patched
+            spawn(self._name, self._run, turn)
+
+    def stop(self) -> None:
+        self._start_afresh()
+
+    def _run(self, turn: object) -> None:
+        while True:
+            time.sleep(self._period)
+            method = self._method()
+            if method is None or self._state.get("turn") is not turn:
+                return
+            try:
+                method()
+            except Exception:
+                log.exception("The %s thread met an error and goes on.", self._name)
+            del method
+
+
+class Workers(PerProcess):
+    """A bounded pool. Unlike ThreadPoolExecutor, it never holds up the exit of a script."""
+
+    THREADS, QUEUE = 4, 256
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.Lock()
+        self._queue: deque[Callable[[], None]] = deque()
+        self.active = 0
+
+    def submit(self, work: Callable[[], None]) -> bool:
+        with self._lock:
+            if len(self._queue) >= self.QUEUE:
+                return False
+            self._queue.append(work)
+            if self.active >= self.THREADS:
+                return True
+            self.active += 1
+        spawn("worker", self._work)
+        return True
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queue:
+                    self.active -= 1
+                    return
+                work = self._queue.popleft()
+            try:
+                work()
+            except BaseException:
+                log.exception("Background work failed.")
+
+
+class Quiet:
+    """Logs each kind of trouble once a minute, however many requests meet it."""
+
+    def __init__(self) -> None:
+        self._until: dict[str, float] = {}
+
+    def warn(self, kind: str, message: str, *args: Any, **options: Any) -> None:
+        now = time.monotonic()
+        if now >= self._until.get(kind, 0):
+            if len(self._until) > 1000:
+                self._until.clear()
+            self._until[kind] = now + 60
+            log.warning(message, *args, **options)
