@@ -1,0 +1,1 @@
+"""Where values live: in Redis, or embedded in this process. Both stores pass one suite."""

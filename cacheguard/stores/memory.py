@@ -1,0 +1,262 @@
+"""The embedded store: the same behaviour as Redis with our scripts, for one process. Least recently used goes first."""
+
+import math
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from redis.exceptions import ResponseError
+
+from ..entry import BARE, COOLING, LEASED, MISSING, UNCACHEABLE, Found
+from ..errors import SerializationError
+from ..keys import FENCE, OURS, glob_regex
+from ..threads import Clock, PerProcess
+from ..waiting import IO
+from .base import Ending, Mode, Store
+from .memory_filters import MemoryFilters
+
+NOTE = f"{OURS}note:"  # beside a key: "not found", cooling or uncacheable
+_OVERHEAD = 300  # bytes for each key, beside its text and data
+
+
+class MemoryStore(MemoryFilters, Store, PerProcess):
+    def __init__(self, limit: int, clock: Clock) -> None:
+        self.limit, self._clock = limit, clock
+        self._items: OrderedDict[str, tuple[Any, float, bytes | None, int]] = OrderedDict()  # data, end, meta, size
+        self.size = 0
+        MemoryFilters.__init__(self)
+        PerProcess.__init__(self)
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.RLock()
+        self._leases: dict[str, tuple[bytes, float]] = {}  # apart from the items: a lease is never evicted
+
+    def __len__(self) -> int:
+        return len(self._items) + len(self._leases)
+
+    def clear(self) -> None:
+        with self._lock:
+            self._items.clear()
+            self._leases.clear()
+            self._filters.clear()
+            self.size = 0
+        self.on_wake(None)
+
+    async def get(self, io: IO, key: str) -> bytes | None:
+        with self._lock:
+            return self._find(key)[0]
+
+    async def get_many(self, io: IO, keys: Sequence[str]) -> list[bytes | None]:
+        with self._lock:
+            return [self._find(key)[0] for key in keys]
+
+    async def set(self, io: IO, key: str, data: bytes, ms: int | None, only: str = "") -> bool:
+        with self._lock:
+            if only and (self._find(key)[0] is None) != (only == "NX"):
+                return False
+            self._put(key, data, ms)
+            self._revoke(key)
+            return True
+
+    async def set_many(self, io: IO, items: Mapping[str, bytes], ms: int | None) -> None:
+        for key, data in items.items():
+            await self.set(io, key, data, ms)
+
+    async def delete(self, io: IO, keys: Sequence[str]) -> int:
+        deleted = 0
+        with self._lock:
+            for key in keys:
+                deleted += self._find(key)[0] is not None
+                self._drop(key)
+                self._revoke(key)
+        return deleted
+
+    async def incr(self, io: IO, key: str, delta: int, create: bool = False) -> int | None:
+        with self._lock:
+            data, ttl, _ = self._find(key)
+            if data is None and not create:
+                return None
+            try:
+                total = int(data or b"0") + delta
+            except ValueError:
+                raise ResponseError("value is not an integer") from None
+            self._put(key, b"%d" % total, ttl if ttl >= 0 else None)
+            self._revoke(key)
+            return total
+
+    async def expire(self, io: IO, key: str, ms: int | None) -> bool:
+        with self._lock:
+            data, ttl, _ = self._find(key)
+            if data is None or (ms is None and ttl == -1):
+                return False
+            self._put(key, data, ms)
+            self._revoke(key)
+            return True
+
+    async def ttl(self, io: IO, key: str) -> int:
+        with self._lock:
+            return self._find(key)[1]
+
+    async def scan(self, io: IO, glob: str) -> list[str]:
+        matches, now = glob_regex(glob).fullmatch, self._clock.now()
+        with self._lock:
+            live = [key for key, item in self._items.items() if item[1] > now]
+        return [key for key in live if not key.startswith(OURS) and matches(key)]
+
+    async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], Any] | None = None) -> int:
+        matches = glob_regex(glob).fullmatch
+        with self._lock:
+            keys = {key[len(NOTE) :] if key.startswith(NOTE) else key for key in (*self._items, *self._leases)}
+            chosen = [key for key in keys if not key.startswith(OURS) and matches(key) and (not accept or accept(key))]
+            return await self.delete(io, chosen)
+
+    async def read(self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"") -> Found:
+        with self._lock:
+            data, ttl, meta = self._find(key)
+            note, note_ttl, _ = self._find(NOTE + key)
+            lease, lease_ttl = self._lease(key)
+            if note == UNCACHEABLE:
+                meta = meta if data is not None else note
+            elif note and not lease:
+                lease, lease_ttl = note, note_ttl
+            if mode == "peek" or (mode != "steal" and data is not None and (meta or BARE) != over):
+                return Found(data, ttl, meta, lease, lease_ttl)
+            if lease and mode != "steal":
+                kind = lease[:1]
+                if kind == LEASED or (kind == COOLING and mode == "try") or (kind == MISSING and lease != over):
+                    return Found(data, ttl, meta, lease, lease_ttl)
+            if note != UNCACHEABLE:
+                self._drop(NOTE + key)
+            if lease:
+                self.on_wake(key)
+            self._leases[key] = (LEASED + token, self._clock.now() + ms / 1000)
+            return Found(data, ttl, meta, None, 0, True, max(self._find(FENCE + key)[1], 0))
+
+    async def end(
+        self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b""
+    ) -> bool:
+        with self._lock:
+            if token and self._lease(key)[0] != LEASED + token:
+                return False
+            if how == "release":
+                self._leases.pop(key, None)
+                self.on_wake(key)
+                return True
+            if how == "value":
+                self._put(key, data, ms, meta)
+            elif how != "cool":
+                self._drop(key)
+            self._revoke(key)
+            if note := {"missing": MISSING + meta + b"\n" + data, "uncacheable": UNCACHEABLE, "cool": COOLING}.get(how):
+                self._put(NOTE + key, note, ms)
+            return True
+
+    async def renew(self, io: IO, key: str, token: bytes, ms: int) -> bool:
+        with self._lock:
+            if self._lease(key)[0] != LEASED + token:
+                return False
+            self._leases[key] = (LEASED + token, self._clock.now() + ms / 1000)
+            return True
+
+    async def invalidate(self, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
+        with self._lock:
+            await self.delete(io, keys)
+            for key in keys:
+                self._filters.pop(key, None)
+                if fence_ms:
+                    self._put(FENCE + key, b"1", fence_ms)
+
+    recall = get_many
+
+    async def remember(self, io: IO, key: str, data: bytes, ms: int, only_new: bool = False) -> bool:
+        return await self.set(io, key, data, ms, "NX" if only_new else "")
+
+    async def shorten(self, io: IO, keys: Sequence[str], ms: int) -> None:
+        for key in keys:
+            await self.expire(io, key, ms)
+
+    async def stamps(self, io: IO, keys: Sequence[str], fresh: bytes, ms: int | None) -> list[bytes]:
+        stamps = []
+        with self._lock:
+            for key in keys:
+                stamp, ttl, _ = self._find(key)
+                stamps.append(stamp or fresh)
+                if ttl != -1 and (ms is None or ttl < ms):
+                    self._put(key, stamps[-1], ms and 2 * ms)
+        return stamps
+
+    async def admit(self, io: IO, key: str, token: str, limit: int, ms: int) -> int:
+        with self._lock:
+            now, places = self._clock.now(), self._places(key)
+            if places.pop(token, None) is None and len(places) >= limit:
+                return math.ceil((next(iter(places.values())) - now) * 1000)
+            places[token] = now + ms / 1000
+            self._put(key, places, ms, size=150 * len(places))
+            return 0
+
+    async def leave(self, io: IO, key: str, token: str) -> None:
+        with self._lock:
+            self._places(key).pop(token, None)
+
+    async def admitted(self, io: IO, key: str) -> list[str]:
+        with self._lock:
+            return list(self._places(key))
+
+    def age(self, ms: int) -> None:
+        """Nothing to do: lifetimes here follow the guard's clock."""
+
+    async def forget_bookkeeping(self, io: IO) -> None:
+        with self._lock:
+            self._filters.clear()
+            for key in [key for key in self._items if key.startswith(OURS)]:
+                self._drop(key)
+
+    def close(self) -> None:
+        self.clear()
+
+    def _places(self, key: str) -> OrderedDict[str, float]:
+        places, now = self._find(key)[0] or OrderedDict(), self._clock.now()
+        while places and next(iter(places.values())) <= now:
+            places.popitem(last=False)
+        return places
+
+    def _find(self, key: str) -> tuple[Any, int, bytes | None]:
+        item = self._items.get(key)
+        if item is None:
+            return None, -2, None
+        left = item[1] - self._clock.now()
+        if left <= 0:
+            self._drop(key)
+            return None, -2, None
+        self._items.move_to_end(key)
+        return item[0], -1 if left == math.inf else math.ceil(left * 1000), item[2]
+
+    def _lease(self, key: str) -> tuple[bytes | None, int]:
+        lease, end = self._leases.get(key, (None, 0.0))
+        left = math.ceil((end - self._clock.now()) * 1000)
+        if left <= 0:
+            self._leases.pop(key, None)
+            return None, 0
+        return lease, left
+
+    def _put(self, key: str, data: Any, ms: int | None, meta: bytes | None = None, size: int = 0) -> None:
+        size = (size or len(data)) + key.__sizeof__() + len(meta or b"") + _OVERHEAD
+        if size > self.limit:
+            raise SerializationError(
+                f"A value of {len(data):,} bytes does not fit the embedded store's {self.limit:,}."
+            )
+        self._drop(key)
+        self._items[key] = (data, math.inf if ms is None else self._clock.now() + ms / 1000, meta, size)
+        self.size += size
+        while self.size > self.limit:
+            self._drop(next(iter(self._items)))
+
+    def _drop(self, key: str) -> None:
+        if item := self._items.pop(key, None):
+            self.size -= item[3]
+
+    def _revoke(self, key: str) -> None:
+        self._drop(NOTE + key)
+        if self._leases.pop(key, None):
+            self.on_wake(key)

@@ -1,0 +1,28 @@
+-- Read an entry, or take its lease. stores/base.py explains the modes, and entry.py the contents.
+-- KEYS: value, meta, lease, fence.  ARGV: mode, token, lease ms, the meta (or "not found") to replace.
+-- Returns: value, its ttl, meta, lease, its ttl, granted, fence ttl.
+local mode = ARGV[1]
+local found = redis.call('MGET', KEYS[1], KEYS[2], KEYS[3], KEYS[4])
+local value, meta, lease, ttl = found[1], found[2], found[3], -2
+
+if value then
+  ttl = redis.call('PTTL', KEYS[1])
+  -- Meta expires with its value. If they differ, another client has written the value since.
+  if meta and (meta == 'P' or math.abs(redis.call('PTTL', KEYS[2]) - ttl) > 20) then meta = false end
+  if mode ~= 'steal' and (meta or '-') ~= ARGV[4] then return {value, ttl, meta, lease, 0} end
+end
+
+local kind = lease and string.sub(lease, 1, 1)
+if mode == 'peek' or mode ~= 'steal' and
+    (kind == 'L' or kind == 'F' and mode == 'try' or kind == 'M' and not value and lease ~= ARGV[4]) then
+  if kind == 'L' and mode == 'need' and string.sub(lease, -1) ~= '!' then
+    redis.call('APPEND', KEYS[3], '!') -- somebody waits: announce the end
+  end
+  return {value, ttl, meta, lease, lease and redis.call('PTTL', KEYS[3]) or 0}
+end
+
+-- The lease records which value it may replace, so that a write by any client beats the load.
+redis.call('SET', KEYS[3], 'L' .. ARGV[2] .. (value and redis.sha1hex(value) or ''), 'PX', ARGV[3])
+if kind == 'L' then redis.pcall('PUBLISH', '~cg:wake', KEYS[1]) end
+if not (value or meta or found[4]) then return 1 end -- the usual miss, in short
+return {value, ttl, meta, false, 0, 1, found[4] and redis.call('PTTL', KEYS[4]) or 0}
