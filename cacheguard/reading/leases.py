@@ -1,0 +1,146 @@
+"""Leases that this process holds, and the watchdog that keeps them while their loads run."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from time import monotonic
+from typing import Protocol
+
+from ..entry import TOKEN_LENGTH
+from ..errors import StoreDown
+from ..flights import Flight
+from ..keys import OURS
+from ..stores.base import Store
+from ..threads import PerProcess, Ticker
+from ..waiting import IO, SYNC, run
+
+LEASE = 2.4  # seconds that a dead holder keeps it
+_RENEW_AFTER = 0.5
+_MAX_ABANDONED = 1000
+
+
+def new_token() -> bytes:
+    return os.urandom(TOKEN_LENGTH // 2).hex().encode()
+
+
+class Renewable(Protocol):
+    renewed_at: float
+
+    async def renew(self) -> bool: ...
+
+
+class Lease:
+    """The right to load a key and store the result."""
+
+    flight: Flight | None = None
+    stamps: dict[str, str] | None = None  # its tags' stamps before the load began
+    fence: float | None = None  # when a delayed delete falls due; the result must be gone by then
+    claimed = False  # held from a `get` to a `set`, not around a loader
+    ended = False
+    on_loss: Callable[["Lease"], None]
+
+    def __init__(self, store: Store, key: str, token: bytes | None, load_timeout: float) -> None:
+        self.store, self.key = store, key
+        self.token = token  # None: load, but store nothing
+        self.began = self.renewed_at = monotonic()
+        self.ends = self.began + load_timeout
+
+    async def renew(self) -> bool:
+        left = self.ends - monotonic()
+        if left > 0.001 and self.token and await self.store.renew(SYNC, self.key, self.token, lease_ms(left)):
+            worker = f"process {os.getpid()} on {socket.gethostname()}, for {monotonic() - self.began:.1f} s"
+            await self.store.remember(SYNC, holder_key(self.token), worker.encode(), lease_ms(LEASE))
+            return True
+        self.on_loss(self)
+        return False
+
+
+def holder_key(token: bytes) -> str:
+    """Where a slow load says who runs it, for `explain`."""
+    return f"{OURS}holder:{token.decode()}"
+
+
+def lease_ms(load_timeout: float) -> int:
+    return max(int(min(load_timeout, LEASE) * 1000), 1)
+
+
+class Place:
+    """One of a limited number of places in the fleet, which lapses if its holder dies."""
+
+    def __init__(self, store: Store, key: str, limit: int, lapse: float = LEASE) -> None:
+        self._store, self._key, self._limit, self._ms = store, key, limit, int(lapse * 1000)
+        self._token = new_token().decode()
+        self.renewed_at = monotonic()
+        self._left = False
+
+    async def take(self, io: IO) -> bool:
+        return not await self._store.admit(io, self._key, self._token, self._limit, self._ms)
+
+    async def renew(self) -> bool:
+        kept = await self.take(SYNC)
+        if self._left:  # it was given up while the renewal was on its way
+            await self.leave(SYNC)
+        return kept
+
+    async def leave(self, io: IO) -> None:
+        self._left = True
+        with contextlib.suppress(StoreDown):
+            await self._store.leave(io, self._key, self._token)
+
+
+class Watchdog(PerProcess):
+    def __init__(self) -> None:
+        self._ticker = Ticker("watchdog", 0.1, self._tick)
+        super().__init__()
+
+    def _start_afresh(self) -> None:
+        self.kept: set[Renewable] = set()
+        self._abandoned: set[Callable[[], Awaitable[object]]] = set()
+
+    def keep(self, held: Renewable) -> None:
+        self.kept.add(held)
+        if not self._ticker.running:
+            self._ticker.start()
+
+    def abandon(self, store: Store, key: str, token: bytes) -> None:
+        """The store may hold, or may yet grant, a lease that nobody will use. Release it as soon as it answers."""
+        if len(self._abandoned) < _MAX_ABANDONED:
+            self._abandoned.add(lambda: store.end(SYNC, key, token, "release"))
+            self._ticker.start()
+
+    def stop(self) -> None:
+        self._ticker.stop()
+
+    def _tick(self) -> None:
+        run(self._tend())
+
+    async def _tend(self) -> None:
+        for held in self.kept.copy():
+            if monotonic() - held.renewed_at >= _RENEW_AFTER:
+                held.renewed_at = monotonic()
+                with contextlib.suppress(StoreDown):
+                    if not await held.renew():
+                        self.kept.discard(held)
+        for release in self._abandoned.copy():
+            with contextlib.suppress(StoreDown):
+                await release()
+                self._abandoned.discard(release)
+
+
+# The leases of the loads that the current caller is inside.
+holding: ContextVar[tuple[Lease, ...]] = ContextVar("cacheguard.holding", default=())
+
+
+async def in_cycle(io: IO, store: Store, held: list[Lease], awaited: bytes) -> bool:
+    """Publish that our loads wait for another, and follow the chain of waits to see whether it leads back to us."""
+    ours = {lease.token for lease in held if lease.token}
+    for token in ours:
+        await store.remember(io, f"{OURS}waits:{token.decode()}", awaited, lease_ms(LEASE))
+    following: bytes | None = awaited
+    for _ in range(32):
+        if following is None or following in ours:
+            break
+        (following,) = await store.recall(io, [f"{OURS}waits:{following.decode()}"])
+    return following in ours

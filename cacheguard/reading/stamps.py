@@ -1,0 +1,99 @@
+"""Tags and strong reads: an entry records the stamps that stood when its load began, and counts while they stand.
+
+A stamp is random, and invalidating a tag deletes it. So that takes constant time, leaves nothing behind, and a stamp
+that was evicted can never come back.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
+
+from ..entry import Entry
+from ..errors import StoreDown, Unavailable
+from ..keys import OURS, digest
+from ..stores.base import Store
+from ..waiting import IO, SYNC, run
+from .job import Job
+from .leases import Place, Watchdog, new_token
+
+REVISION = ""  # the name under which a strong entry records its key's revision
+UPDATE_LAPSE = 30.0  # seconds for which a dead writer keeps a key uncached; a frozen one is safe for as long
+
+
+class Update(Protocol):
+    def finish(self) -> None:
+        """The write is committed: move the revision on and let reads be cached again."""
+
+
+class Revisions(Protocol):
+    async def current(self, io: IO, key: str) -> str | None:
+        """The key's revision, or None while it is being updated."""
+
+    def update(self, key: str) -> AbstractContextManager[Update]:
+        """Mark the key as being updated. The mark is renewed inside the block, and lapses unless it is finished."""
+
+
+class StoreRevisions:
+    """Revisions in the store itself: a stamp, and a set of writers."""
+
+    def __init__(self, store: Store, watchdog: Watchdog) -> None:
+        self._store, self._watchdog = store, watchdog
+
+    async def current(self, io: IO, key: str) -> str | None:
+        # The stamp first. A writer enters and then deletes it, so a stamp that is read before an empty set of writers
+        # is either older than the next update, which deletes it, or newer than the last one.
+        stamp_key, writers = self._keys(key)
+        (stamp,) = await self._store.stamps(io, [stamp_key], new_token(), 300_000)
+        return None if await self._store.admitted(io, writers) else stamp.decode()
+
+    @contextmanager
+    def update(self, key: str) -> Iterator[Update]:
+        store, (stamp_key, writers) = self._store, self._keys(key)
+        place = Place(store, writers, 2**31, UPDATE_LAPSE)
+        try:
+            run(place.take(SYNC))
+            run(store.remember(SYNC, stamp_key, new_token(), 300_000))
+        except StoreDown as error:
+            raise Unavailable(f"Cannot update a strong key while Redis is unavailable: {error}") from None
+
+        class Running:
+            def finish(self) -> None:
+                run(store.invalidate(SYNC, [stamp_key]))
+                run(place.leave(SYNC))
+
+        self._watchdog.keep(place)
+        try:
+            yield Running()
+        finally:
+            self._watchdog.kept.discard(place)
+
+    @staticmethod
+    def _keys(key: str) -> tuple[str, str]:
+        name = digest(key)
+        return f"{OURS}tag:revision:{{{name}}}", f"{OURS}writers:{{{name}}}"
+
+
+async def take_stamps(
+    io: IO, store: Store, revisions: Revisions, job: Job, life: float | None
+) -> dict[str, str] | None:
+    """The stamps that stand now, made to last for `life`. None if a strong key is being updated."""
+    stamps = {}
+    if job.tags:
+        found = await store.stamps(io, job.tags, new_token(), None if life is None else int(life * 1000) + 1)
+        stamps = {tag: stamp.decode() for tag, stamp in zip(job.tags, found, strict=True)}
+    if job.source.policy.strong:
+        revision = await revisions.current(io, job.key)
+        if revision is None:
+            return None
+        stamps[REVISION] = revision
+    return stamps
+
+
+async def stamps_stand(io: IO, store: Store, revisions: Revisions, job: Job, entry: Entry) -> bool:
+    stamps = dict(entry.stamps or {})
+    revision = stamps.pop(REVISION, None)
+    if (revision or job.source.policy.strong) and (not revision or revision != await revisions.current(io, job.key)):
+        return False
+    if not all(tag in stamps for tag in job.tags):
+        return False
+    return not stamps or await store.recall(io, list(stamps)) == [stamp.encode() for stamp in stamps.values()]
