@@ -1,0 +1,209 @@
+"""Watches what a view reads of its request.
+
+A decorator sees a response before the middleware that would add Vary or Set-Cookie to it, so those prove nothing.
+What counts is what the view read. A page is served only to requests that agree with its render on all of that.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any
+
+from ..arguments import key_text
+from ..keys import digest
+
+# Parts of the environ that the key covers, or that are the same for every visitor.
+_COVERED = frozenset({
+    "HTTP_HOST", "PATH_INFO", "QUERY_STRING", "REQUEST_METHOD", "SCRIPT_NAME", "SERVER_NAME", "SERVER_PORT",
+    "wsgi.url_scheme", "wsgi.errors",
+})  # fmt: skip
+VISITOR = frozenset({"user", "session", "messages", "permissions"})
+_SCALARS = (str, int, float, bytes, type(None))
+
+
+class Reads:
+    """What one render has read, by name: "env:HTTP_ACCEPT", "cookie:theme", "request:tenant", "user" and so on."""
+
+    def __init__(self, value: Callable[[str], str], ignored_attributes: Container[str]) -> None:
+        self._value, self._ignored = value, ignored_attributes
+        self.values: dict[str, str] = {}
+        self.refusal: str | None = None  # why the page cannot be stored
+        self.vary: list[str] = []  # what middleware will add to Vary because of these reads
+        self._busy = False
+
+    def note(self, name: str) -> None:
+        # Working out a value reads the request too. Those reads are ours, not the view's.
+        if name not in self.values and not self._busy:
+            self._busy = True
+            try:
+                self.values[name] = self._value(name)
+            except TypeError:
+                self.refuse(f"reads {name}")
+            finally:
+                self._busy = False
+
+    def note_attribute(self, owner: str, name: str) -> None:
+        if self._busy or name in self._ignored:
+            return
+        if "nonce" in name.lower():
+            self.refuse("uses a CSP nonce")
+        else:
+            self.note(f"{owner}:{name}")
+
+    def refuse(self, reason: str) -> None:
+        self.refusal = self.refusal or reason
+
+    def environ(self, environ: Any, covered: Container[str] = (), on_write: Any = None) -> Any:
+        def read(name: str) -> None:
+            if name not in _COVERED and name not in covered:
+                self.note(f"env:{name}")
+
+        return Watched(environ, read, lambda: self.refuse("reads every header"), on_write)
+
+    def headers(self, headers: Any, covered: Container[str] = ()) -> Any:
+        def read(name: str) -> None:
+            if (key := environ_name(name)) not in _COVERED and key not in covered:
+                self.note(f"env:{key}")
+
+        return Watched(headers, read, lambda: self.refuse("reads every header"))
+
+    def cookies(self, cookies: Any) -> Any:
+        return Watched(cookies, lambda name: self.note(f"cookie:{name}"), lambda: self.note("env:HTTP_COOKIE"))
+
+
+def environ_name(header: str) -> str:
+    name = header.strip().upper().replace("-", "_")
+    return name if name in ("CONTENT_TYPE", "CONTENT_LENGTH") else f"HTTP_{name}"
+
+
+def fingerprint(thing: Any) -> str:
+    """Who it is and what its simple fields hold, so that a changed role or flag is another visitor."""
+    fields = getattr(thing, "__dict__", None)
+    if fields is None or getattr(thing, "is_anonymous", None) is True:
+        return key_text(thing)
+    identity = f"{thing.__class__.__qualname__} {thing.get_id()}" if hasattr(thing, "get_id") else key_text(thing)
+    simple = sorted(
+        (name, repr(value)) for name, value in fields.items() if isinstance(value, _SCALARS) and name[0] != "_"
+    )
+    return digest(f"{identity} {simple}")
+
+
+class Watched:
+    """Stands in for a mapping, and reports which keys are read. Any other use counts as reading all of it."""
+
+    def __init__(self, target: Any, on_key: Any, on_all: Any, on_write: Any = None) -> None:
+        self._target, self._on_key, self._on_all, self._on_write = target, on_key, on_all, on_write
+        self._written: set[Any] = set()
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._target)
+
+    def _read(self, key: Any) -> Any:
+        if not isinstance(key, str):
+            self._on_all()
+        elif key not in self._written:
+            self._on_key(key)
+        return self._target
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._read(key)[key]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._read(key)
+
+    def get(self, key: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._read(key).get(key, *args, **kwargs)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._written.add(key)
+        if self._on_write:
+            self._on_write(key)
+        self._target[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self._read(key)[key]
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for key, value in dict(*args, **kwargs).items():
+            self[key] = value
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(self._target, name)
+        if name in ("getlist", "get_all", "pop", "setdefault"):
+            return lambda key, *args, **kwargs: getattr(self._read(key), name)(key, *args, **kwargs)
+        self._on_all()
+        return found
+
+    def _all(self) -> Any:
+        self._on_all()
+        return self._target
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._all())
+
+    def __len__(self) -> int:
+        return len(self._all())
+
+    def __eq__(self, other: object) -> bool:
+        return self._all() == other
+
+    def __repr__(self) -> str:
+        return repr(self._all())
+
+    def __str__(self) -> str:
+        return str(self._all())
+
+
+@contextlib.contextmanager
+def watching(
+    target: Any, on_read: Callable[[str], None], substitutes: Mapping[str, Any], known: Container[str] = ()
+) -> Iterator[set[str]]:
+    """Report each attribute that is read of `target` before it is written, present or not. Yields those written.
+
+    Its class's own attributes and the `known` ones are not reported. A substitute is handed out in place of the real
+    attribute; if it is a callable in a tuple, that is called on each read and the real attribute is handed out.
+    """
+    original: Any = type(target)
+    written: set[str] = set()
+    vars(target)[_STATE] = (on_read, substitutes, known, written)
+    target.__class__ = _watched_class(original)
+    try:
+        yield written
+    finally:
+        object.__setattr__(target, "__class__", original)
+        del vars(target)[_STATE]
+
+
+_STATE = "_cacheguard_watch"
+_UNWATCHED: Any = (lambda name: None, {}, (), set())
+
+
+@functools.cache
+def _watched_class(original: Any) -> type:
+    own = frozenset(dir(original))
+
+    def __getattribute__(self: Any, name: str) -> Any:
+        on_read, substitutes, known, written = object.__getattribute__(self, "__dict__").get(_STATE, _UNWATCHED)
+        if name not in written:
+            if name in substitutes:
+                if type(substitutes[name]) is not tuple:
+                    return substitutes[name]
+                substitutes[name][0]()
+            elif name not in own and name not in known and not name.startswith("__"):
+                on_read(name)
+        return original.__getattribute__(self, name)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if state := vars(self).get(_STATE):
+            state[3].add(name)
+        original.__setattr__(self, name, value)
+
+    def __contains__(self: Any, name: str) -> bool:
+        vars(self).get(_STATE, _UNWATCHED)[0](name)
+        return original.__contains__(self, name)
+
+    methods = {"__getattribute__": __getattribute__, "__setattr__": __setattr__, "__slots__": ()}
+    if hasattr(original, "__contains__"):  # `"user" in g`
+        methods["__contains__"] = __contains__
+    return type(original.__name__, (original,), {**methods, "__module__": original.__module__})

@@ -1,0 +1,89 @@
+"""What an adapter tells the core of one request."""
+
+import ipaddress
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from ..waiting import IO
+from .page import Headers, Page, Rendered
+from .probe import PROBE
+from .reads import Reads
+
+
+class Visit(ABC):
+    environ: Mapping[str, Any]
+    arguments: Mapping[str, Any]  # from the URL
+    method: str
+    scheme: str
+    host: str
+    path: str
+    query: str
+    response: Any = None  # the view's own, once it has rendered
+
+    @abstractmethod
+    def context(self) -> str:
+        """What else shapes the page without being read from the request: language, time zone, injected arguments."""
+
+    @abstractmethod
+    def is_identified(self) -> bool:
+        """Whether it has a session, or a user that middleware has authenticated."""
+
+    @abstractmethod
+    async def user(self, io: IO) -> str | None:
+        """Text that names the authenticated user and their state. None for a guest."""
+
+    async def obstacle(self, io: IO, scope: str) -> str | None:
+        """A reason of the adapter's to go around the cache."""
+        return None
+
+    @abstractmethod
+    def value(self, name: str) -> str:
+        """This request's value of something that a render read. TypeError if it cannot be told from others."""
+
+    async def values(self, io: IO, names: tuple[str, ...]) -> list[str]:
+        return [self.value(name) for name in names]
+
+    @abstractmethod
+    async def call_view(self, io: IO) -> Any:
+        """Call the view, unwatched."""
+
+    @abstractmethod
+    async def render(self, io: IO, reads: Reads, query: str) -> Rendered:
+        """Call the view with `query` as its query string, note what it reads, and keep its `response`."""
+
+    @abstractmethod
+    def is_refusal(self, error: Exception) -> bool:
+        """Whether the view raised this to answer 3xx or 4xx, rather than because it failed."""
+
+    @abstractmethod
+    def respond(self, page: Page, status: str) -> Any:
+        """A new response with this Cache-Status. If the page's view raised "not found", raise it again."""
+
+    @abstractmethod
+    def label(self, response: Any, headers: Headers) -> Any:
+        """Set headers on the view's own response."""
+
+    @abstractmethod
+    def fall_back(self, fallback: Any) -> Any:
+        """Call a policy's fallback as a view."""
+
+    def language(self) -> str | None:
+        return None
+
+
+def client_address(environ: Mapping[str, Any], trusted_proxies: int) -> str | None:
+    """The address that a budget is for. Each trusted proxy vouches for one X-Forwarded-For entry, from the right."""
+    if PROBE in environ:
+        return None
+    address = environ.get("REMOTE_ADDR") or ""
+    if trusted_proxies:
+        chain = [*filter(None, map(str.strip, environ.get("HTTP_X_FORWARDED_FOR", "").split(","))), address]
+        address = chain[-min(trusted_proxies + 1, len(chain))]
+    try:
+        parsed = ipaddress.ip_address(address)
+    except ValueError:
+        return address or None
+    if isinstance(parsed, ipaddress.IPv6Address):  # one subscriber has a whole /64
+        return str(parsed.ipv4_mapped or ipaddress.ip_network((int(parsed), 64), strict=False))
+    return address
