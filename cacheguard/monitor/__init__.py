@@ -1,0 +1,1 @@
+"""What operators see: the fleet's counts, alerts, the dashboard, explain and doctor."""
