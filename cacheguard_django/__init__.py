@@ -1,0 +1,9 @@
+"""cacheguard for Django: a cache backend, `@cached`, `@cached_view`, a middleware, commands and a dashboard."""
+
+from .backend import GuardedCache
+from .functions import cached
+from .host import alert
+from .serializers import SignedPickleSerializer
+from .views import cached_view
+
+__all__ = ["GuardedCache", "SignedPickleSerializer", "alert", "cached", "cached_view"]

@@ -1,0 +1,29 @@
+"""The dashboard, in the admin. It is for superusers, and for staff with the permission view_dashboard."""
+
+from typing import Any
+
+from django.contrib import admin
+from django.core.exceptions import PermissionDenied
+from django.urls import path
+
+from cacheguard.adapter import dashboard
+
+from .models import Dashboard
+from .shared import default_guard
+from .visit import to_response
+
+
+@admin.register(Dashboard)
+class DashboardAdmin(admin.ModelAdmin):
+    def get_urls(self) -> list[Any]:
+        return [path("", self.admin_site.admin_view(self.show), name="cacheguard_django_dashboard_changelist")]
+
+    def show(self, request: Any) -> Any:
+        if not self.has_view_permission(request):
+            raise PermissionDenied
+        return to_response(dashboard(default_guard(), request.GET.get("asset")))
+
+    def has_add_permission(self, request: Any, obj: Any = None) -> bool:
+        return False
+
+    has_change_permission = has_delete_permission = has_add_permission

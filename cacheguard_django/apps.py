@@ -1,0 +1,17 @@
+from django.apps import AppConfig
+from django.core import checks
+
+from .checks import check_settings, check_store, our_aliases
+from .shared import connect_models, guard_of
+
+
+class CacheGuardConfig(AppConfig):
+    name = "cacheguard_django"
+    verbose_name = "cacheguard"
+
+    def ready(self) -> None:
+        checks.register(check_settings, checks.Tags.caches)
+        checks.register(check_store, checks.Tags.caches, deploy=True)
+        connect_models()
+        for alias in our_aliases():
+            guard_of(alias)  # servers run no system checks, and a wrong setting must fail at start-up

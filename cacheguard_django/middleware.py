@@ -1,0 +1,64 @@
+"""Caches the views that VIEWS names, turns refusals into 503 and 429, and tells budgets who is asking."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.core.exceptions import ImproperlyConfigured
+from django.core.handlers.base import BaseHandler
+
+from cacheguard import Unavailable
+from cacheguard.adapter import refusal_page
+
+from .scope import current_request
+from .shared import default_guard
+from .views import wrap
+from .visit import to_response
+
+
+class CacheGuardMiddleware:
+    sync_capable = async_capable = True
+
+    def __init__(self, get_response: Callable[..., Any]) -> None:
+        self.get_response = get_response
+        self._is_async = iscoroutinefunction(get_response)
+        if self._is_async:
+            markcoroutinefunction(self)
+        handler = getattr(inspect.unwrap(get_response), "__self__", None)
+        if not isinstance(handler, BaseHandler):
+            raise ImproperlyConfigured("CacheGuardMiddleware must be the last entry of MIDDLEWARE.")
+        # The handler passes each view through make_view_atomic just before it calls it. A cache there stands where a
+        # decorator would: after every process_view check, and inside process_exception.
+        make_atomic = handler.make_view_atomic
+        handler.make_view_atomic = lambda view: self._cached(view, make_atomic)
+
+    @staticmethod
+    def _cached(view: Any, make_atomic: Callable[[Any], Any]) -> Any:
+        request = current_request.get()
+        if hasattr(view, "cacheguard_policy") or not default_guard().pages.view(request.resolver_match.view_name):
+            return make_atomic(view)
+        return make_atomic(_wrapped(view))
+
+    def __call__(self, request: Any) -> Any:
+        if self._is_async:
+            return self._acall(request)
+        outer = current_request.set(request)
+        try:
+            return self.get_response(request)
+        finally:
+            current_request.reset(outer)
+
+    async def _acall(self, request: Any) -> Any:
+        outer = current_request.set(request)
+        try:
+            return await self.get_response(request)
+        finally:
+            current_request.reset(outer)
+
+    def process_exception(self, request: Any, error: Exception) -> Any:
+        return to_response(refusal_page(error)) if isinstance(error, Unavailable) else None
+
+
+_wrapped = functools.lru_cache(maxsize=4096)(wrap)

@@ -1,0 +1,281 @@
+"""Tells the core what a Django request holds, and what its view reads."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
+from django.conf import settings
+from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
+from django.http import Http404, HttpResponse, QueryDict
+from django.http.request import HttpHeaders
+from django.utils.functional import LazyObject, SimpleLazyObject, empty
+from django.utils.module_loading import import_string
+from django.utils.timezone import get_current_timezone_name
+from django.utils.translation import get_language
+
+from cacheguard.adapter import IO, Headers, Page, Reads, Rendered, Visit, Watched, fingerprint, key_text, watching
+
+# Attributes of a request that the key covers, that are watched in another way, or that say nothing of the visitor.
+_KNOWN = frozenset({
+    "path", "path_info", "script_name", "method", "resolver_match", "GET", "POST", "FILES", "_post", "_files", "_body",
+    "_stream", "_read_started", "_upload_handlers", "_encoding", "_cached_user", "_acached_user", "_cacheguard",
+    "_cacheguard_pending", "csrf_processing_done", "_dont_enforce_csrf_checks", "_cache_update_cache", "current_app",
+})  # fmt: skip
+_DERIVED_FROM_HEADERS = ("accepted_types", "accepted_types_by_precedence")
+
+
+class DjangoVisit(Visit):
+    def __init__(self, request: Any, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.request, self._view, self._args, self.arguments = request, view, args, kwargs
+        self.environ = meta = request.META
+        self.method, self.path, self.query = request.method, request.path, meta.get("QUERY_STRING", "")
+        self.scheme, self.host = request.scheme, request._get_raw_host()
+        self._own = vars(request)  # reading through this is not seen by the watch
+
+    def context(self) -> str:
+        match, text = self._own.get("resolver_match"), f"{get_language()} {get_current_timezone_name()}"
+        if match and self._args == match.args and self.arguments == match.kwargs:
+            return text
+        return f"{text} {key_text((self._args, self.arguments))}"
+
+    def language(self) -> str | None:
+        return get_language()
+
+    def is_identified(self) -> bool:
+        has_cookie = "HTTP_COOKIE" in self.environ and settings.SESSION_COOKIE_NAME in self.request.COOKIES
+        return has_cookie or self._has_session() or self._user() is not None
+
+    def _has_session(self) -> bool:
+        return getattr(self._own.get("session"), "session_key", None) is not None
+
+    def _user(self) -> Any:
+        """The authenticated user, or None."""
+        user = self._own.get("user")
+        if user is None or (_is_from_session(user) and not self._has_session()):
+            return None
+        return user if getattr(user, "is_authenticated", True) else None
+
+    async def user(self, io: IO) -> str | None:
+        def describe() -> str | None:
+            user = self._user()
+            return None if user is None else fingerprint(_unwrapped(user))
+
+        return await sync_to_async(describe)() if io.is_async and self._has_session() else describe()
+
+    async def obstacle(self, io: IO, scope: str) -> str | None:
+        if scope != "user":
+            return None
+        return await sync_to_async(self._inner_checks)() if io.is_async else self._inner_checks()
+
+    def _inner_checks(self) -> str | None:
+        """A hit would skip the decorators between us and the view. Django's own checks can be run from here."""
+        view: Any = getattr(self._view, "func", self._view)
+        while hasattr(view, "__wrapped__"):
+            code = getattr(view, "__code__", None)
+            if (
+                code
+                and "test_func" in code.co_freevars
+                and view.__globals__["__name__"] == "django.contrib.auth.decorators"
+            ):
+                passes = view.__closure__[code.co_freevars.index("test_func")].cell_contents
+                passes = async_to_sync(passes) if iscoroutinefunction(passes) else passes
+                if not passes(self.request.user):
+                    return "fails a check inside the cache"
+            elif not code or not view.__globals__["__name__"].startswith(("django.views.decorators.", "django.utils.")):
+                return "has a decorator inside the cache"
+            view = view.__wrapped__
+        return None
+
+    def value(self, name: str) -> str:
+        kind, _, part = name.partition(":")
+        if kind == "env":
+            return key_text(self.environ.get(part))
+        if kind == "request":
+            return key_text(self._own.get(part)) if part in self._own else "absent"
+        if kind == "cookie":
+            return repr(self._cookies().get(part))
+        if kind == "session":
+            session = self._own.get("session")
+            if session is None or not (self._has_session() or session.modified):
+                return ""
+            return key_text(dict(session.items()))
+        if kind == "messages":
+            return str(len(self._own.get("_messages", ())))
+        user = self._user()
+        if user is None:
+            return "anonymous"
+        return repr(sorted(user.get_all_permissions())) if kind == "permissions" else fingerprint(_unwrapped(user))
+
+    def _cookies(self) -> Any:
+        return self._own["COOKIES"] if "COOKIES" in self._own else self.request.COOKIES
+
+    async def values(self, io: IO, names: tuple[str, ...]) -> list[str]:
+        if io.is_async and self._has_session():  # the session and the permissions are in the database
+            return await sync_to_async(lambda: [self.value(name) for name in names])()
+        return [self.value(name) for name in names]
+
+    async def call_view(self, io: IO) -> Any:
+        return await io.result(self._view(self.request, *self._args, **self.arguments))
+
+    async def render(self, io: IO, reads: Reads, query: str) -> Rendered:
+        if io.is_async and self._has_session():  # reads are noted from the loop, where no query may run
+            await sync_to_async(lambda: (self.value("session"), self.value("messages"), self._user()))()
+        with self._query(query), self._watch(reads):
+            try:
+                response = await self.call_view(io)
+                if not getattr(response, "is_rendered", True):
+                    response = await self._finish(io, response, reads)
+            except Exception as error:
+                if not (kind := self._not_found(error)):
+                    raise
+                return Rendered(404, (), str(error).encode(errors="replace"), kind)
+        self.response = response
+        if not isinstance(response, HttpResponse) or not getattr(response, "is_rendered", True):
+            return Rendered(getattr(response, "status_code", 500), (), b"" if reads.refusal else None)
+        if response.cookies:
+            reads.refuse("sets a cookie")
+        return Rendered(response.status_code, list(response.items()), response.content)
+
+    async def _finish(self, io: IO, response: Any, reads: Reads) -> Any:
+        if _template_middleware(tuple(settings.MIDDLEWARE)):
+            reads.refuse("is a TemplateResponse that middleware may still change")
+            return response
+        return await sync_to_async(response.render)() if io.is_async else response.render()
+
+    def _not_found(self, error: Exception) -> str:
+        return "404" if type(error) is Http404 else ""
+
+    def is_refusal(self, error: Exception) -> bool:
+        return isinstance(error, Http404 | PermissionDenied | BadRequest | SuspiciousOperation)
+
+    @contextlib.contextmanager
+    def _query(self, query: str) -> Iterator[None]:
+        """The view must not see the parameters that the key ignores."""
+        if query == self.query:
+            yield
+            return
+        given, self.environ["QUERY_STRING"], self.request.GET = self.request.GET, query, QueryDict(query)  # type: ignore[index]
+        try:
+            yield
+        finally:
+            self.environ["QUERY_STRING"], self.request.GET = self.query, given  # type: ignore[index]
+
+    @contextlib.contextmanager
+    def _watch(self, reads: Reads) -> Iterator[None]:
+        request, own = self.request, self._own
+        covered = {(settings.SECURE_PROXY_SSL_HEADER or ("",))[0]}
+        covered |= {"HTTP_X_FORWARDED_HOST"} if settings.USE_X_FORWARDED_HOST else set()
+        covered |= {"HTTP_X_FORWARDED_PORT"} if settings.USE_X_FORWARDED_PORT else set()
+
+        def written(name: str) -> None:
+            if name == "CSRF_COOKIE_NEEDS_UPDATE":
+                reads.refuse("uses a CSRF token")
+
+        def on_use(name: str, thing: Any) -> Any:
+            def use() -> Any:
+                reads.note(name)
+                if name != "messages":
+                    reads.vary.append("Cookie")
+                return _unwrapped(thing)
+
+            return SimpleLazyObject(use)  # context processors fetch these for every template, used or not
+
+        async def auser() -> Any:
+            user = await own["auser"]()
+            bool(substitutes["user"])
+            return user
+
+        meta = reads.environ(self.environ, covered, written)
+        substitutes: dict[str, Any] = {
+            "META": meta,
+            "environ": meta,
+            "headers": reads.headers(HttpHeaders(self.environ), covered),
+            "COOKIES": reads.cookies(request.COOKIES),
+            "content_type": (lambda: reads.note("env:CONTENT_TYPE"),),
+            "content_params": (lambda: reads.note("env:CONTENT_TYPE"),),
+        }
+        for attribute, name in (("user", "user"), ("session", "session"), ("_messages", "messages")):
+            if attribute in own:
+                substitutes[attribute] = on_use(name, own[attribute])
+        if "auser" in own and "user" in own:
+            substitutes["auser"] = auser
+        if "scope" in own:
+            refuse = functools.partial(reads.refuse, "reads the ASGI scope")
+            substitutes["scope"] = Watched(own["scope"], lambda key: key == "scheme" or refuse(), refuse)
+        lazy = {name for name, thing in own.items() if isinstance(thing, LazyObject)} - substitutes.keys()
+        fetched: set[str] = set()
+        for name in _DERIVED_FROM_HEADERS:
+            own.pop(name, None)
+        session, messages = own.get("session"), own.get("_messages")
+        was_modified, queued = getattr(session, "modified", False), len(getattr(messages, "_queued_messages", ()))
+
+        def on_read(name: str) -> None:
+            if name in lazy:
+                fetched.add(name)
+            elif name in own or "nonce" not in name:
+                reads.note_attribute("request", name)
+
+        if session is not None:
+            session.modified = False
+        try:
+            with watching(request, on_read, substitutes, _KNOWN) as set_by_view:
+                yield
+        finally:
+            if session is not None:
+                if session.modified:
+                    reads.refuse("changes the session")
+                session.modified |= was_modified
+            for name in fetched:
+                if getattr(own.get(name), "_wrapped", None) is not empty:
+                    reads.note_attribute("request", name)
+            if any("nonce" in name for name in set_by_view):
+                reads.refuse("uses a CSP nonce")
+            if set_by_view & {"user", "session"}:
+                reads.refuse("replaces the user or the session")
+            if reads.values.get("messages", "0") != "0" or len(getattr(messages, "_queued_messages", ())) != queued:
+                reads.refuse("shows or adds messages")
+            if "user" in reads.values and hasattr(self._user(), "_perm_cache"):
+                reads.note("permissions")
+
+    def respond(self, page: Page, status: str) -> Any:
+        if page.raised:
+            raise Http404(page.body.decode()) if page.body else Http404()
+        return to_response(page, status)
+
+    def label(self, response: Any, headers: Headers) -> Any:
+        if hasattr(response, "headers"):
+            for name, value in headers:
+                response[name] = value
+        return response
+
+    def fall_back(self, fallback: Any) -> Any:
+        return fallback(self.request, *self._args, **self.arguments)
+
+
+def to_response(page: Page, status: str = "") -> Any:
+    response = HttpResponse(page.body, "text/html", page.status)
+    # These headers came out of a response or from the core, so they need not be checked again.
+    response.headers._store = stored = {header[0].lower(): header for header in page.headers}
+    if status:
+        stored["cache-status"] = ("Cache-Status", status)
+    return response
+
+
+def _is_from_session(user: Any) -> bool:
+    """Whether this is AuthenticationMiddleware's lazy user, who is a guest if there is no session."""
+    return type(user) is SimpleLazyObject and vars(user)["_setupfunc"].__module__ == "django.contrib.auth.middleware"
+
+
+def _unwrapped(thing: Any) -> Any:
+    while issubclass(type(thing), LazyObject):
+        if thing._wrapped is empty:
+            thing._setup()
+        thing = thing._wrapped
+    return thing
+
+
+@functools.cache
+def _template_middleware(paths: tuple[str, ...]) -> bool:
+    return any(hasattr(import_string(path), "process_template_response") for path in paths)
