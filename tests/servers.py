@@ -1,0 +1,230 @@
+"""Real servers on free loopback ports, which tests can freeze, kill and restart."""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import redis
+
+ROOT = Path(__file__).parent.parent
+_handed_out = set()
+
+
+def program(name):
+    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    assert found, f"{name} is not installed. scripts/test installs it."
+    return found
+
+
+def other_redis_programs():
+    """Further servers that scripts/test has installed: a newer Redis, and Valkey."""
+    found = [*(ROOT / ".servers").glob("redis/bin/redis-server"), *(ROOT / ".servers").glob("valkey/bin/valkey-server")]
+    return [str(path) for path in found] or list(filter(None, [shutil.which("valkey-server")]))
+
+
+def free_port():
+    while True:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        if port not in _handed_out:
+            _handed_out.add(port)
+            return port
+
+
+def until(condition, timeout=15, pause=0.005):
+    """Wait for something that another thread or process does. Returns the condition's value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still false after {timeout} s: line {condition.__code__.co_firstlineno}"
+        time.sleep(pause)
+    return value
+
+
+def listening(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+class Process:
+    def __init__(self, command, port, env=None):
+        self.port, self._command, self._env = port, [str(part) for part in command], env
+        self.directory = getattr(self, "directory", None) or tempfile.mkdtemp(prefix="cacheguard-test-")
+        self.start()
+
+    def start(self):
+        self.log = Path(self.directory) / "log"
+        with self.log.open("a") as log:
+            self.process = subprocess.Popen(
+                self._command, cwd=self.directory, stdout=log, stderr=log, env=self._env, start_new_session=True
+            )
+        until(lambda: listening(self.port) or self.process.poll() is not None, 30)
+        assert self.process.poll() is None, self.log.read_text()
+
+    def freeze(self):
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
+
+    def thaw(self):
+        self.process.send_signal(signal.SIGCONT)
+
+    def kill(self):
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.kill()
+        shutil.rmtree(self.directory, ignore_errors=True)
+
+
+class Redis(Process):
+    def __init__(self, *options, binary=None, config=None, password=None):
+        port, self.directory = free_port(), tempfile.mkdtemp(prefix="cacheguard-test-")
+        Path(self.directory, "redis.conf").write_text(config or "")
+        secret = ["--requirepass", password] if password else []
+        command = [binary or program("redis-server"), "redis.conf", "--port", port, "--bind", "127.0.0.1"]
+        plain = [] if "--sentinel" in options else ["--save", "", "--repl-diskless-sync-delay", "0"]
+        super().__init__([*command, *plain, *secret, *options], port)
+        self.url = f"redis://{f':{password}@' if password else ''}127.0.0.1:{port}/0"
+        self.client = redis.Redis.from_url(self.url, protocol=2)
+
+    def commands_run(self, *names):
+        counts = self.client.info("commandstats")
+        return sum(counts.get(f"cmdstat_{name}", {}).get("calls", 0) for name in names)
+
+
+def replicating(replica):
+    return replica.client.info("replication").get("master_link_status") == "up"
+
+
+class SentinelSet(contextlib.ExitStack):
+    """A primary, a replica and a sentinel."""
+
+    def __init__(self):
+        super().__init__()
+        self.primary = self.enter_context(Redis())
+        self.replica = self.enter_context(Redis("--replicaof", "127.0.0.1", self.primary.port))
+        until(lambda: replicating(self.replica))
+        lines = [f"monitor shop 127.0.0.1 {self.primary.port} 1", "down-after-milliseconds shop 1000"]
+        config = "".join(f"sentinel {line}\n" for line in [*lines, "failover-timeout shop 3000"])
+        self.sentinel = self.enter_context(Redis("--sentinel", config=config))
+        until(lambda: [r for r in self.sentinel.client.sentinel_slaves("shop") if r["master-link-status"] == "ok"])
+        self.url = f"redis+sentinel://127.0.0.1:{self.sentinel.port}/shop/0"
+
+    def failed_over(self):
+        return self.sentinel.client.sentinel_master("shop")["port"] == self.replica.port
+
+
+class ClusterSet(contextlib.ExitStack):
+    """Three primaries, and on request a replica of the first."""
+
+    def __init__(self, replica=False):
+        super().__init__()
+        options = ["--cluster-enabled", "yes", "--cluster-require-full-coverage", "no", "--cluster-node-timeout", 1000]
+        buses = [free_port() for _ in range(3 + replica)]
+        self.nodes = [self.enter_context(Redis(*options, "--cluster-port", bus)) for bus in buses]
+        for index, node in enumerate(self.nodes):
+            self.ask(node, "SET-CONFIG-EPOCH", index + 1)
+        for node, slots in zip(self.nodes, [(0, 5460), (5461, 10922), (10923, 16383)], strict=False):
+            self.ask(node, "ADDSLOTSRANGE", *slots)
+        for node in self.nodes[1:]:
+            self.ask(node, "MEET", "127.0.0.1", self.nodes[0].port, buses[0])
+        self.ids = [self.ask(node, "MYID").decode() for node in self.nodes]
+        until(lambda: all(self._knows_all(node) for node in self.nodes), 30, 0.05)
+        if replica:
+            self.ask(self.nodes[3], "REPLICATE", self.ids[0])
+            until(lambda: replicating(self.nodes[3]))
+            until(lambda: all(b"slave" in self.ask(node, "NODES") for node in self.nodes))
+        self.url = f"redis+cluster://{','.join(f'127.0.0.1:{node.port}' for node in self.nodes[:3])}"
+
+    @staticmethod
+    def ask(node, *command):
+        return node.client.execute_command("CLUSTER", *command)
+
+    def _knows_all(self, node):
+        info, known = self.ask(node, "INFO"), self.ask(node, "NODES").decode()
+        return b"state:ok" in info and b"slots_ok:16384" in info and all(each in known for each in self.ids)
+
+    def move_slot(self, slot, source, target):
+        """As redis-cli reshards: one key at a time, so that clients meet the slot half moved."""
+        origin, destination = self.nodes[source], self.nodes[target]
+        self.ask(destination, "SETSLOT", slot, "IMPORTING", self.ids[source])
+        self.ask(origin, "SETSLOT", slot, "MIGRATING", self.ids[target])
+        while keys := self.ask(origin, "GETKEYSINSLOT", slot, 1):
+            origin.client.execute_command("MIGRATE", "127.0.0.1", destination.port, keys[0], 0, 5000, "REPLACE")
+        for node in (destination, origin):
+            self.ask(node, "SETSLOT", slot, "NODE", self.ids[target])
+
+
+class Twemproxy(Process):
+    def __init__(self, *backends):
+        port, self.directory = free_port(), tempfile.mkdtemp(prefix="cacheguard-test-")
+        servers = ", ".join(f"'127.0.0.1:{backend.port}:1'" for backend in backends)
+        lines = [f"listen: 127.0.0.1:{port}", "redis: true", 'hash_tag: "{}"', "servers:"]
+        lines += [f"  - {server}" for server in servers.replace("'", "").split(", ")]
+        Path(self.directory, "proxy.yml").write_text("pool:\n" + "".join(f"  {line}\n" for line in lines))
+        super().__init__([program("nutcracker"), "-c", "proxy.yml", "-a", "127.0.0.1", "-s", free_port()], port)
+        self.url = f"redis://127.0.0.1:{port}"
+
+
+class Etcd(Process):
+    def __init__(self):
+        port, peer = free_port(), f"http://127.0.0.1:{free_port()}"
+        self.url = f"http://127.0.0.1:{port}"
+        urls = ["--listen-client-urls", self.url, "--advertise-client-urls", self.url, "--listen-peer-urls", peer]
+        peers = ["--initial-advertise-peer-urls", peer, "--initial-cluster", f"default={peer}"]
+        super().__init__([program("etcd"), *urls, *peers], port)
+        until(lambda: "ready to serve client requests" in self.log.read_text())
+
+
+class Cable:
+    """Passes bytes on to a port until it is cut. Then it swallows them, and closes nothing."""
+
+    def __init__(self, target_port):
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self.port = self._listener.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        self.cut, self._open, self._target, self._peers = False, True, target_port, {}
+        self._thread = threading.Thread(target=self._pump, daemon=True)
+        self._thread.start()
+
+    def _pump(self):
+        while self._open:
+            for ready in select.select([self._listener, *self._peers], [], [], 0.02)[0]:
+                with contextlib.suppress(OSError, KeyError):
+                    self._pass_on(ready)
+        for each in [self._listener, *self._peers]:
+            each.close()
+
+    def _pass_on(self, ready):
+        if ready is self._listener:
+            near, far = ready.accept()[0], socket.create_connection(("127.0.0.1", self._target))
+            self._peers.update({near: far, far: near})
+            for each in (near, far):
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        elif not (data := ready.recv(65536)):
+            other = self._peers.pop(ready)
+            del self._peers[other]
+            ready.close()
+            other.close()
+        elif not self.cut:
+            self._peers[ready].sendall(data)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._open = False
+        self._thread.join()
