@@ -1,0 +1,1 @@
+"""Times cacheguard beside its peers. `scripts/bench` runs it."""
