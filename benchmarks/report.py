@@ -23,6 +23,7 @@ _METHOD = """\
 - The ratio is the peer's time over ours: above 1, cacheguard is faster. Each time is the median of {rounds} rounds,
   taken in turns. Every result is checked, and in the hot cases so is that each local tier answers without Redis.
 - Each contender has a process and a Redis of its own. {pinning}
+- glibc's trim and mmap thresholds are fixed for all, so that large values reuse memory.
 - Django calls go to the backend object. The `cache` proxy is used in the row that says so, in views and in stampedes.
 - Values are 500-byte dicts unless a size is named; the 30 kB and 1 MB values hold lists of such dicts. The Zipf
   (exponent 1) and uniform cases use 2,000 keys, which fit in every local tier.

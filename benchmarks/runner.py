@@ -18,6 +18,8 @@ from .servers import delaying_proxy, redis_server
 from .timers import Sample
 
 CORES = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
+# Left alone, glibc moves these by a process's history, and the time for a 1 MB value then varies threefold.
+_MALLOC = {"MALLOC_TRIM_THRESHOLD_": str(256 * 2**20), "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20)}
 
 
 class Failed(Exception):
@@ -108,6 +110,7 @@ def _work(name: str, url: str, pipe: Any) -> None:
 class Runner(contextlib.ExitStack):
     def __init__(self, rounds: int, duration: float) -> None:
         super().__init__()
+        os.environ.update(_MALLOC)
         self.rounds, self._duration = rounds, duration
         self._workers: dict[str, Worker] = {}
         self._kind: Any = None
