@@ -5,6 +5,7 @@ import json
 import signal
 import time
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import IO, Any
 
 from rich.console import Console, Group
@@ -166,8 +167,7 @@ def _filters(guard: Guard, options: dict[str, Any], console: Console) -> int:
         _require_shared_store(guard)
         with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
             bar = progress.add_task("Rebuilding", total=each.info().get("members") or None)
-            if not each.rebuild(lambda count, bar=bar, progress=progress: progress.update(bar, completed=count)):  # type: ignore[misc]
-                _say(console, f"Another process is already rebuilding {each.name}.", "yellow")
+            each.rebuild(partial(_advance_to, progress, bar))
     rows = []
     for info in (each.info() for each in filters):
         rows.append([info["name"], info["state"]])
@@ -175,6 +175,10 @@ def _filters(guard: Guard, options: dict[str, Any], console: Console) -> int:
             rows[-1] += [size(info["bytes"]), amount(info["members"]), percent(info["fill"]), duration(info["age"])]
     console.print(_table("", ("Filter", "State", "Size", "Members", "Fill", "Age"), rows) if rows else "No filters.")
     return int(any(row[1] == "unreachable" for row in rows))
+
+
+def _advance_to(progress: Progress, bar: Any, count: int) -> None:
+    progress.update(bar, completed=count)
 
 
 def _stats(guard: Guard, options: dict[str, Any], console: Console) -> int:

@@ -5,7 +5,6 @@
 
 import heapq
 import math
-import time
 from typing import TYPE_CHECKING
 
 from .threads import PerProcess
@@ -68,7 +67,7 @@ class HotKeys:
 
     def clear(self) -> None:
         self._tallies: dict[str, Tally] = {}
-        self._span, self._faded_at = 0.0, time.monotonic()
+        self._span = 0.0
 
     def count(self, key: str, reads: int, url: str | None = None) -> Tally:
         tally = self._tallies.get(key)
@@ -81,10 +80,8 @@ class HotKeys:
         tally.reads += reads
         return tally
 
-    def rates(self) -> list[tuple[str, float, float, float, bool, str | None]]:
+    def rates(self, elapsed: float) -> list[tuple[str, float, float, float, bool, str | None]]:
         """(key; reads, misses and load seconds a second; whether it missed since the last call; URL), hottest first."""
-        now = time.monotonic()
-        elapsed, self._faded_at = now - self._faded_at, now
         self._span += elapsed
         span = max(self._span, 1.0)
         top = [

@@ -80,12 +80,15 @@ class Filter(PerProcess):
         """False means "certainly not". True means "maybe"."""
         return run(self.may_contain(SYNC, member))
 
-    def rebuild(self, progress: Callable[[int], None] | None = None) -> bool:
-        """Build it anew from `members` and swap it in. False if another process is already doing so."""
+    def rebuild(self, progress: Callable[[int], None] | None = None, wait: bool = True) -> bool:
+        """Build it anew from `members` and swap it in. A rebuild that is running may have passed the newest rows, so
+        this waits for it and then builds again. Without `wait` it returns False instead."""
         place, watchdog = Place(self._store, f"{OURS}rebuilding:{self._id}", 1), self._reader.watchdog
         try:
-            if not run(place.take(SYNC)):
-                return False
+            while not run(place.take(SYNC)):
+                if not wait:
+                    return False
+                time.sleep(0.1)
             watchdog.keep(place)
             try:
                 run(self._rebuild(progress or (lambda count: None)))
@@ -137,7 +140,7 @@ class Filter(PerProcess):
         return await self._afford(io, "checks", CHECKED_DENIALS)
 
     async def found_unknown(self, io: IO, member: Any) -> None:
-        self.outdated_at = monotonic()
+        self.outdated_at = self._reader.clock.now()
         self._reader.quiet.warn(self._key, "The filter %r did not know a real member, and is rebuilt.", self.name)
         await self._add(io, [member])
         self._rebuild_soon()
@@ -180,7 +183,8 @@ class Filter(PerProcess):
         if self._added >= 200:  # look at its fill now and then, even if nothing is ever denied here
             self._added = 0
             with contextlib.suppress(StoreDown):
-                self._judge(await self._store.filter_state(io, self._key, None))
+                if (state := await self._store.filter_state(io, self._key, None)).header:
+                    self._judge(state)
 
     async def _add_batch(self, io: IO, texts: list[str], highest: int | None) -> None:
         for _ in range(5):
@@ -249,13 +253,16 @@ class Filter(PerProcess):
         self._not_before["rebuild"] = now + 1
 
         def rebuild() -> None:
-            pause = int(_REBUILD_PAUSE * 1000)
+            resting, began, ran = f"{OURS}rebuilt:{self._id}", monotonic(), True
             try:
-                if run(self._store.remember(SYNC, f"{OURS}rebuilt:{self._id}", b"1", pause, only_new=True)):
-                    began = monotonic()
-                    if self.rebuild():  # a long scan of the source earns a long rest
-                        pause += int(10_000 * (monotonic() - began))
-                        run(self._store.remember(SYNC, f"{OURS}rebuilt:{self._id}", b"1", pause))
+                if run(self._store.recall(SYNC, [resting]))[0]:
+                    return
+                try:
+                    ran = self.rebuild(wait=False)
+                finally:
+                    if ran:  # a long scan of the source earns a long rest, and so does one that failed
+                        pause = _REBUILD_PAUSE + 10 * (monotonic() - began)
+                        run(self._store.remember(SYNC, resting, b"1", int(pause * 1000)))
             except (StoreDown, Unavailable) as error:
                 log.warning("The filter %r was not rebuilt: %s", self.name, error)
 

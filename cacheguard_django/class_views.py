@@ -4,6 +4,7 @@ REST framework views always take this way. Others take it for scope "user", wher
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,9 @@ from cacheguard.adapter import IO, Page, Reads, key_text, watching
 
 from .visit import DjangoVisit
 
-_VIEW_ATTRIBUTES = frozenset({"args", "kwargs", "request", "headers", "format_kwarg", "action", "action_map", "head"})
+_VIEW_ATTRIBUTES = frozenset({
+    "args", "kwargs", "request", "headers", "format_kwarg", "action", "action_map", "_negotiator", "_paginator",
+})  # fmt: skip
 _REST_ATTRIBUTES = frozenset({
     "parsers", "authenticators", "negotiator", "parser_context", "accepted_renderer", "accepted_media_type", "version",
     "versioning_scheme",
@@ -108,17 +111,17 @@ def handler_visit(instance: Any, request: Any, handler: Callable[..., Any], args
 
 def hook_handler(cls: Any, wrap: Callable[[Any, Callable[..., Any], Any], Callable[..., Any]]) -> None:
     """Make the class wrap its GET handler for each request that carries a pending policy. It is otherwise unchanged."""
-    if getattr(cls.setup, "cacheguard", False):
+    if "_cacheguard_hooked" in vars(cls):
         return
-    original = cls.setup
+    original = cls.dispatch
 
-    def setup(self: Any, request: Any, *args: Any, **kwargs: Any) -> None:
-        self._cacheguard_given = set(vars(self))  # as_view's arguments, which are the same for every request
-        original(self, request, *args, **kwargs)
+    @functools.wraps(original)
+    def dispatch(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         if pending := vars(request).pop("_cacheguard_pending", None):
+            cached, self._cacheguard_given = pending  # as_view's arguments are the same for every request
             for method in ("get", "head"):
                 if hasattr(self, method):
-                    setattr(self, method, wrap(self, getattr(self, method), pending))
+                    setattr(self, method, wrap(self, getattr(self, method), cached))
+        return original(self, request, *args, **kwargs)
 
-    setup.cacheguard = True  # type: ignore[attr-defined]
-    cls.setup = setup
+    cls.dispatch, cls._cacheguard_hooked = dispatch, True

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.base import BaseHandler
 
@@ -36,29 +37,36 @@ class CacheGuardMiddleware:
 
     @staticmethod
     def _cached(view: Any, make_atomic: Callable[[Any], Any]) -> Any:
-        request = current_request.get()
-        if hasattr(view, "cacheguard_policy") or not default_guard().pages.view(request.resolver_match.view_name):
-            return make_atomic(view)
-        return make_atomic(_wrapped(view))
+        # Without settings there is nothing to cache, and the site may be on another backend.
+        if not hasattr(view, "cacheguard_policy") and getattr(settings, "CACHEGUARD", None):
+            if default_guard().pages.view(current_request.get().resolver_match.view_name):
+                view = _wrapped(view)
+        return make_atomic(view)
 
     def __call__(self, request: Any) -> Any:
         if self._is_async:
             return self._acall(request)
         outer = current_request.set(request)
         try:
-            return self.get_response(request)
+            return _labelled(request, self.get_response(request))
         finally:
             current_request.reset(outer)
 
     async def _acall(self, request: Any) -> Any:
         outer = current_request.set(request)
         try:
-            return await self.get_response(request)
+            return _labelled(request, await self.get_response(request))
         finally:
             current_request.reset(outer)
 
     def process_exception(self, request: Any, error: Exception) -> Any:
         return to_response(refusal_page(error)) if isinstance(error, Unavailable) else None
+
+
+def _labelled(request: Any, response: Any) -> Any:
+    if status := vars(request).get("_cacheguard_status"):
+        response["Cache-Status"] = status
+    return response
 
 
 _wrapped = functools.lru_cache(maxsize=4096)(wrap)

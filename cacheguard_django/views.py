@@ -52,7 +52,10 @@ def wrap(view: Any, spec: Any = None, fields: dict[str, Any] | None = None, mode
             return await io.result(view(*args, **kwargs))
         if view_class and (cached.policy.scope == "user" or is_rest_framework(view_class)):
             hook_handler(view_class, _wrap_handler)
-            own["_cacheguard_pending"] = cached
+            own["_cacheguard_pending"] = (
+                cached,
+                getattr(view, "view_initkwargs", None) or getattr(view, "initkwargs", ()),
+            )
             return await io.result(view(*args, **kwargs))
         if is_method:
             visit = handler_visit(args[0], request, functools.partial(view, args[0]), args[2:], kwargs)

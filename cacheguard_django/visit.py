@@ -241,6 +241,7 @@ class DjangoVisit(Visit):
 
     def respond(self, page: Page, status: str) -> Any:
         if page.raised:
+            self._own["_cacheguard_status"] = status  # for the middleware: the site's handler makes the response
             raise Http404(page.body.decode()) if page.body else Http404()
         return to_response(page, status)
 

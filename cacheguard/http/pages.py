@@ -124,9 +124,11 @@ class Pages:
             if probe:
                 probe.reason, probe.error = job.reason, job.view_error
             return job.own_response(cache_status("fwd=uri-miss; stored=?0", job.reason))
-        except Unavailable as error:
+        except Exception as error:
             if probe:
                 probe.error = error
+            if not isinstance(error, Unavailable):
+                raise
             return visit.respond(refusal_page(error), cache_status("fwd=uri-miss; stored=?0", "refused"))
         if job.outcome == "fallback":
             label = [
@@ -183,7 +185,13 @@ def _status(job: Job) -> str:
     if job.outcome == "denied":
         return cache_status("hit", "denied")
     if job.outcome == "miss":
-        return cache_status(f"fwd={'stale' if job.old else 'uri-miss'}; stored{'' if job.stored else '=?0'}")
+        forwarded = f"fwd={'stale' if job.old else 'uri-miss'}"
+        if job.stored:
+            return cache_status(f"{forwarded}; stored")
+        reason = (
+            "was invalidated or not taken by the store" if job.remember_missing else "is a filter denial under check"
+        )
+        return cache_status(f"{forwarded}; stored=?0", reason)
     return _HIT
 
 

@@ -167,7 +167,7 @@ def watching(
     original: Any = type(target)
     written: set[str] = set()
     vars(target)[_STATE] = (on_read, substitutes, known, written)
-    target.__class__ = _watched_class(original)
+    object.__setattr__(target, "__class__", _watched_class(original))
     try:
         yield written
     finally:

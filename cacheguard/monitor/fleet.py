@@ -13,7 +13,6 @@ import socket
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from time import monotonic
 from typing import Any
 
 from ..counters import HITS, HOT_KEYS, HOT_RATE, NAMES, READS
@@ -58,7 +57,7 @@ class Monitor(PerProcess):
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._id = new_token().decode()
-        self._last: tuple[float, dict[str, dict[str, float]]] = (monotonic(), {})
+        self._last: tuple[float, dict[str, dict[str, float]]] = (self._reader.clock.now(), {})
         self._latest: dict[str, Any] = {"rates": {}, "keys": [], "slowest": []}
         self._slow_ticks = 0
         self._down: set[str] = set()
@@ -114,7 +113,7 @@ class Monitor(PerProcess):
         return {json.dumps(name): found for name, counts in sources if (found := counts.nonzero())}
 
     def _measure(self) -> None:
-        (then, before), now, counts = self._last, monotonic(), self._counts()
+        (then, before), now, counts = self._last, self._reader.clock.now(), self._counts()
         self._last, counters = (now, counts), self._reader.counters
         elapsed = max(now - then, 0.001)
         rates = {
@@ -125,10 +124,10 @@ class Monitor(PerProcess):
         self._slow_ticks += 1
         if self._slow_ticks >= 60:  # the slowest loads are those of the last minute or two
             self._latest["slowest"], counters.slowest, self._slow_ticks = counters.slowest, [], 0
-        self._latest |= {"rates": rates, "keys": counters.keys.rates()}
+        self._latest |= {"rates": rates, "keys": counters.keys.rates(elapsed)}
 
     def _report(self) -> dict[str, Any]:
-        reader, now = self._reader, monotonic()
+        reader, now = self._reader, self._reader.clock.now()
         breakers = [(name, each.is_recent) for (name, _), each in list(reader.breakers.items())]
         filters = list(self._lookups.filters.values())
         return {

@@ -249,7 +249,8 @@ class RedisStore(Router, Store):
                 route = owner(key) if is_companion(key) else key
                 await self.call(SYNC, route, [("EVALSHA", scripts.AGE, 1, key, ms)])
 
-        run(age())
+        with contextlib.suppress(redis.ConnectionError):  # a test of an outage
+            run(age())
 
     async def forget_bookkeeping(self, io: IO) -> None:
         async for batch in self.scan_batches(io, f"{OURS}*"):

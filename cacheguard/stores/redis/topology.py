@@ -221,7 +221,7 @@ def from_url(url: str, **options: Any) -> Topology:
     """docs/settings.md lists the forms. No message repeats the URL, which may hold a password."""
     if not isinstance(url, str):
         raise ConfigurationError(f"The Redis URL must be text, not {type(url).__name__}.")
-    url = url.strip().lstrip("\ufeff")
+    url = url.lstrip("\ufeff").strip()
     scheme, _, rest = url.partition("://")
     base, _, kind = scheme.partition("+")
     if base not in ("redis", "rediss", "unix") or kind not in ("", "sentinel", "cluster") or not rest:
