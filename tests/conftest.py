@@ -1,0 +1,87 @@
+import pytest
+
+from cacheguard import Guard, testing
+
+from .servers import Redis
+
+
+@pytest.fixture(scope="session")
+def _shared_server():
+    with Redis() as server:
+        yield server
+
+
+@pytest.fixture
+def server(_shared_server):
+    """An empty Redis. A test that harms its server starts one of its own."""
+    _shared_server.client.flushall()
+    return _shared_server
+
+
+@pytest.fixture
+def make_guard():
+    made = []
+
+    def make(url=None, **options):
+        made.append(Guard(url, **options))
+        return made[-1]
+
+    yield make
+    for guard in made:
+        testing.settle(guard)
+        guard.close()
+
+
+@pytest.fixture(params=["embedded", "redis"])
+def url(request):
+    return request.getfixturevalue("server").url if request.param == "redis" else None
+
+
+@pytest.fixture
+def guard(url, make_guard):
+    return make_guard(url)
+
+
+@pytest.fixture
+def configure(settings, server):
+    """Points Django's default cache at the server. Keywords in upper case go to CACHEGUARD."""
+    from django.core.cache import caches
+
+    def configure(location=server.url, params=None, **config):
+        settings.CACHES = {
+            "default": {"BACKEND": "cacheguard_django.GuardedCache", "LOCATION": location, **(params or {})}
+        }
+        settings.CACHEGUARD = config
+        return caches["default"]
+
+    return configure
+
+
+@pytest.fixture
+def route():
+    from .sites import django_urls
+
+    yield django_urls.route
+    django_urls.reset_routes()
+
+
+@pytest.fixture(params=["django", "flask"])
+def make_site(request, configure, server, route):
+    from .sites.drivers import DjangoSite, FlaskSite
+
+    made = []
+
+    def make(location=server.url, **config):
+        is_django = request.param == "django"
+        made.append(DjangoSite(configure, location=location, **config) if is_django else FlaskSite(location, **config))
+        return made[-1]
+
+    yield make
+    for site in made:
+        site.guard.functions.warmable.clear()
+        site.guard.close()
+
+
+@pytest.fixture
+def site(make_site):
+    return make_site()

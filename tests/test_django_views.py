@@ -1,0 +1,286 @@
+"""Kinds of view and of check that only Django has."""
+
+import asyncio
+
+import django
+import pytest
+from django.contrib.auth.decorators import login_required, permission_required, user_passes_test
+from django.contrib.auth.mixins import UserPassesTestMixin
+from django.contrib.auth.models import Permission, User
+from django.http import HttpResponse
+from django.middleware.csrf import get_token
+from django.template import engines
+from django.template.response import TemplateResponse
+from django.test import AsyncClient, Client, RequestFactory
+from django.utils import timezone, translation
+from django.utils.decorators import method_decorator
+from django.utils.deprecation import MiddlewareMixin
+from django.views import View
+from django.views.decorators.csrf import csrf_protect
+from rest_framework import authentication, exceptions, permissions, viewsets
+from rest_framework.decorators import api_view
+from rest_framework.response import Response
+from rest_framework.views import APIView
+
+from cacheguard_django import cached_view
+
+pytestmark = pytest.mark.django_db(transaction=True)
+STORED, HIT = "cacheguard; fwd=uri-miss; stored", "cacheguard; hit"
+
+
+@pytest.fixture(autouse=True)
+def cache(configure):
+    return configure(VIEWS={"named*": 60, "per-user*": "per_user"})
+
+
+def status(client=None, path="/page", **options):
+    return (client or Client()).get(path, **options).get("Cache-Status")
+
+
+def member(name, client_class=Client):
+    client = client_class()
+    client.force_login(User.objects.get_or_create(username=name)[0])
+    return client
+
+
+def template(request, text):
+    return TemplateResponse(request, engines["django"].from_string(text))
+
+
+def view_kinds():
+    class Plain(View):
+        def get(self, request):
+            return template(request, "page")
+
+    class Async(View):
+        async def get(self, request):
+            return template(request, "page")
+
+    class OnMethod(View):
+        @cached_view(60)
+        def get(self, request):
+            return HttpResponse("page")
+
+    class Rest(APIView):
+        def get(self, request):
+            return Response("page")
+
+    class RestOnMethod(APIView):
+        @method_decorator(cached_view(60))
+        def get(self, request):
+            return Response("page")
+
+    class Things(viewsets.ViewSet):
+        def list(self, request):
+            return Response("page")
+
+    async def function(request):
+        return HttpResponse("page")
+
+    bare = {
+        "class": Plain.as_view(),
+        "async class": Async.as_view(),
+        "async function": function,
+        "rest class": Rest.as_view(),
+        "rest function": api_view()(lambda request: Response("page")),
+        "rest viewset": Things.as_view({"get": "list"}),
+    }
+    return {
+        **{f"{name}, decorated": ("page", cached_view(view)) for name, view in bare.items()},
+        **{f"{name}, in VIEWS": ("named", view) for name, view in bare.items()},
+        "decorated class": ("page", cached_view(type("Decorated", (Plain,), {})).as_view()),
+        "dispatch": ("named", method_decorator(cached_view(5), "dispatch")(type("Wrapped", (Plain,), {})).as_view()),
+        "method": ("page", OnMethod.as_view()),
+        "rest method": ("page", RestOnMethod.as_view()),
+        "inside api_view": ("page", api_view()(cached_view(lambda request: Response("page")))),
+    }
+
+
+@pytest.mark.parametrize("asgi", [False, True], ids=["wsgi", "asgi"])
+@pytest.mark.parametrize("kind", view_kinds())
+def test_every_kind_of_view_is_cached(route, kind, asgi):
+    name, view = view_kinds()[kind]
+    route("page", view, name)
+    responses = [asyncio.run(AsyncClient().get("/page")) if asgi else Client().get("/page") for _ in range(3)]
+    assert [response["Cache-Status"] for response in responses] == [STORED, HIT, HIT]
+    assert (
+        len({(r.content, r["Content-Type"], r.get("Vary")) for r in responses}) == 1 and b"page" in responses[0].content
+    )
+
+
+def test_languages_and_time_zones_have_entries_of_their_own(route):
+    route(
+        "page",
+        cached_view(
+            lambda request: HttpResponse(f"{translation.get_language()} {timezone.get_current_timezone_name()}")
+        ),
+    )
+    headers = [{}, {"Accept-Language": "de"}, {"X-Zone": "Asia/Tokyo"}] * 2
+    assert [Client().get("/page", headers=each).content for each in headers] == [
+        b"en UTC",
+        b"de UTC",
+        b"en Asia/Tokyo",
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    "text", ["{{ user }}", "{{ request.session.session_key }}", "{% if messages %}{% endif %}", "{{ perms.a }}"]
+)
+def test_a_public_page_that_reads_the_visitor_is_not_stored(route, text):
+    def loads_the_user_first(view):
+        return lambda request: request.user.pk and view(request)
+
+    route("page", loads_the_user_first(cached_view(scope="public")(lambda request: template(request, text))))
+    route("other", cached_view(scope="public")(lambda request: template(request, "nothing")))
+    assert 'detail="reads the' in status(member("a"))
+    assert [status(member("a"), "/other"), status(member("b"), "/other")] == [STORED, HIT]
+
+
+def test_a_csrf_token_is_seen_behind_an_inner_csrf_protect(route):
+    route("page", cached_view(csrf_protect(lambda request: HttpResponse(get_token(request)))))
+    assert "stored=?0" in status()
+
+
+@pytest.mark.skipif(django.VERSION < (6, 0), reason="Django has CSP nonces from 6.0")
+def test_djangos_csp_nonce_counts_only_if_it_is_used(route, settings):
+    settings.MIDDLEWARE = ["django.middleware.csp.ContentSecurityPolicyMiddleware", *settings.MIDDLEWARE]
+    engine = settings.TEMPLATES[0]
+    settings.TEMPLATES = [{**engine, "OPTIONS": {"context_processors": ["django.template.context_processors.csp"]}}]
+    route("page", cached_view(lambda request: template(request, "{{ csp_nonce }}")))
+    route("other", cached_view(lambda request: template(request, "none")))
+    assert "CSP nonce" in status() and status(path="/other") == STORED
+
+
+def test_a_user_whom_middleware_authenticated_without_a_session_gets_no_shared_page(route):
+    def by_header(view):
+        def authenticate(request):
+            if "X-User" in request.headers:
+                request.user = User.objects.get_or_create(username=request.headers["X-User"])[0]
+            return view(request)
+
+        return authenticate
+
+    route("page", by_header(cached_view(lambda request: HttpResponse(request.user.username))))
+    assert [Client().get("/page", headers=h).content for h in ({}, {"X-User": "a"}, {})] == [b"", b"a", b""]
+
+
+@pytest.mark.parametrize("asgi", [False, True], ids=["wsgi", "asgi"])
+def test_each_user_has_one_entry(route, settings, asgi):
+    settings.SESSION_ENGINE = "django.contrib.sessions.backends.db"
+
+    async def view(request):
+        return HttpResponse((await request.auser()).username)
+
+    route("page", cached_view("per_user")(view))
+    clients = [member(name, AsyncClient if asgi else Client) for name in "aab"]
+    responses = [asyncio.run(client.get("/page")) if asgi else client.get("/page") for client in clients]
+    assert [(r.content, r["Cache-Status"]) for r in responses] == [(b"a", STORED), (b"a", HIT), (b"b", STORED)]
+
+
+@pytest.mark.parametrize(
+    "check", ["permission_required", "user_passes_test", "mixin", "in the view", "rest", "own decorator"]
+)
+def test_a_cached_page_never_gets_a_user_past_a_check(route, check):
+    def allowed(user):
+        return user.is_authenticated and user.user_permissions.exists()
+
+    def secret(request):
+        return HttpResponse("secret")
+
+    class Guarded(UserPassesTestMixin, View):
+        def test_func(self):
+            return allowed(self.request.user)
+
+        def get(self, request):
+            return secret(request)
+
+    class Allowed(permissions.BasePermission):
+        def has_permission(self, request, view):
+            return allowed(request.user)
+
+    class Rest(APIView):
+        permission_classes = [Allowed]
+
+        def get(self, request):
+            return Response("secret")
+
+    def own(request):
+        return secret(request) if allowed(request.user) else HttpResponse(status=403)
+
+    own.__wrapped__ = secret
+    views = {
+        "permission_required": login_required(permission_required("auth.view_user")(secret)),
+        "user_passes_test": user_passes_test(allowed)(secret),
+        "mixin": Guarded.as_view(),
+        "in the view": lambda request: (
+            secret(request) if request.user.has_perm("auth.view_user") else HttpResponse(status=403)
+        ),
+        "rest": Rest.as_view(),
+        "own decorator": own,
+    }
+    route("page", views[check], "per-user")
+    client = member("a")
+    user = User.objects.get()
+    user.user_permissions.add(Permission.objects.get(codename="view_user"))
+    assert b"secret" in client.get("/page").content
+    assert status(client) == HIT or (check == "own decorator" and "decorator inside" in status(client))
+    assert b"secret" not in Client().get("/page").content + member("b").get("/page").content
+    user.user_permissions.clear()
+    assert b"secret" not in client.get("/page").content
+
+
+def test_login_required_middleware_runs_before_a_public_page(route, settings):
+    settings.MIDDLEWARE = [
+        *settings.MIDDLEWARE[:-1],
+        "django.contrib.auth.middleware.LoginRequiredMiddleware",
+        settings.MIDDLEWARE[-1],
+    ]
+    settings.CACHEGUARD = {"VIEWS": {"page": {"scope": "public"}}}
+    route("page", lambda request: HttpResponse("members only"))
+    assert [status(member("a")), status(member("b")), Client().get("/page").status_code] == [STORED, HIT, 302]
+
+
+def test_rest_framework_keys_formats_and_not_found(route):
+    class ByKey(authentication.BaseAuthentication):
+        def authenticate(self, request):
+            key = request.headers.get("X-Key")
+            return key and (None, key)
+
+    calls = []
+
+    class Rest(APIView):
+        authentication_classes = [ByKey]
+
+        def get(self, request):
+            calls.append(1)
+            if "gone" in request.query_params:
+                raise exceptions.NotFound("it is gone")
+            return Response({"key": request.auth})
+
+    route("page", Rest.as_view(), "named")
+    assert [Client().get("/page", headers=h).json()["key"] for h in ({}, {"X-Key": "a"}, {})] == [None, "a", None]
+    assert b"\n" in Client().get("/page", headers={"Accept": "application/json; indent=2"}).content
+    calls.clear()
+    assert [Client().get("/page?gone").json() for _ in range(2)] == [{"detail": "it is gone"}] * 2 and len(calls) == 1
+
+
+class Meddling(MiddlewareMixin):
+    def process_template_response(self, request, response):
+        response.context_data = {"name": request.headers.get("X-Name")}
+        return response
+
+    def process_exception(self, request, error):
+        return HttpResponse("handled")
+
+
+def test_other_middleware_still_changes_templates_and_handles_errors(route, settings):
+    settings.MIDDLEWARE = [f"{__name__}.Meddling", *settings.MIDDLEWARE]
+    route("page", lambda request: template(request, "{{ name }}"), "named")
+    route("fails", lambda request: 1 / 0, "named2")
+    assert [Client().get("/page", headers={"X-Name": name}).content for name in "ab"] == [b"a", b"b"]
+    assert Client().get("/fails").content == b"handled"
+
+
+def test_arguments_that_an_outer_decorator_injects_are_part_of_the_key():
+    view = cached_view(lambda request, tenant: HttpResponse(tenant))
+    assert [view(RequestFactory().get("/"), tenant).content for tenant in "aba"] == [b"a", b"b", b"a"]
