@@ -133,7 +133,7 @@ class KeyValues:
         try:
             return await self.store.set(io, full, self._codec.dumps(value), ms, only)
         finally:
-            if job or len(self.reader.spare):
+            if job or self.reader.spare.is_in_use:
                 await self.forget(io, [full])
 
     async def set_many(self, io: IO, items: Sequence[tuple[str, str, Any]], ttl: Any, default_ttl: Any) -> None:
@@ -167,7 +167,8 @@ class KeyValues:
 
     async def forget(self, io: IO, keys: Sequence[str]) -> None:
         """The caller has written these keys itself, so its next `set` does not rest on an earlier `get`."""
-        await writes.forget_spare(self.reader, io, keys)
+        if self.reader.spare.is_in_use:
+            await self.reader.spare.invalidate(io, keys)
         claims = self._claims()
         for key in keys if claims.open else ():
             claims.held_back.pop(key, None)

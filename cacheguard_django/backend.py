@@ -18,6 +18,7 @@ from django_redis.util import CacheKey
 from cacheguard import Guard
 from cacheguard.adapter import ASYNC, DEFAULT_TTL, IO, MISS, SYNC, run
 
+from .host import uncommitted_changes as _pending
 from .shared import shared_for
 
 # What django-redis lets IGNORE_EXCEPTIONS ignore, and Cluster's own errors.
@@ -89,22 +90,22 @@ class GuardedCache(RedisCache):
             super().__init__(server, params)
             broken: Any = _Misconfigured(error)
             self.shared = self.guard = self._store = self._values = broken
-            self._inherits = False
+            self._inherits = self._usual_keys = False
             return
         super().__init__(shared.server, shared.params)
         self._client_cls = shared.client_class if shared.urls else _needs_redis
         self.shared, self.guard = shared, shared.guard
         self._store, self._values, self._inherits = shared.store, shared.values, shared.inherits
         self._local = shared.guard.reader.local.get
-        self._uncommitted = shared.guard.reader.host.uncommitted
+        self._usual_keys = bool(shared.prefix)
         self._timed_client: Any = None
 
     def _full(self, key: Any, version: Any) -> str:
         if type(key) is CacheKey:
             return str(key)
-        if self.shared.prefix:
+        if self._usual_keys:
             return f"{self.key_prefix}:{self.version if version is None else version}:{key!s}"
-        return self.shared.make_key(key, self.version if version is None else version)
+        return self.shared.make_key(key, self.version if version is None else version, self.key_prefix)
 
     def _ignore(self, error: Exception, result: Any) -> Any:
         if not self._ignore_exceptions:
@@ -118,9 +119,12 @@ class GuardedCache(RedisCache):
     def get_or_set(self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: Any = None) -> Any:
         if not callable(default):
             return super().get_or_set(key, default, timeout, version)
-        full = self._full(key, version)
+        if version is None and type(key) is str and self._usual_keys:  # _full, without the call
+            full = f"{self.key_prefix}:{self.version}:{key}"
+        else:
+            full = self._full(key, version)
         value = self._local(full)
-        if value is MISS or self._uncommitted():
+        if value is MISS or (_pending and self.guard.reader.host.uncommitted()):
             return run(self._load(SYNC, key, full, default, timeout, version))
         return value
 

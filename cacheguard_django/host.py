@@ -1,7 +1,6 @@
 """What Django does for the guard."""
 
 import contextlib
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,20 +18,24 @@ from .scope import current_request
 alert = Signal()  # sent with alert=cacheguard.Alert, by one worker of the fleet
 
 
+# Of all threads. It is nearly always empty, and hits then need not look at the connections.
+uncommitted_changes: set[int] = set()
+
+
 class PendingInvalidation:
     """An on_commit callback for a changed model. Django drops it on a rollback, so it marks uncommitted changes."""
-
-    live: "weakref.WeakSet[PendingInvalidation]" = weakref.WeakSet()
 
     def __init__(self, action: Callable[[], Any]) -> None:
         self._action = action
         self.done = False
-        self.live.add(self)
+        uncommitted_changes.add(id(self))
 
     def __call__(self) -> None:
         self.done = True
-        self.live.discard(self)
         self._action()
+
+    def __del__(self) -> None:
+        uncommitted_changes.discard(id(self))
 
 
 class DjangoHost(Host):
@@ -68,7 +71,7 @@ class DjangoHost(Host):
         return f"user {user.pk}" if user is not None and user.is_authenticated else address
 
     def uncommitted(self) -> bool:
-        if not PendingInvalidation.live.data:  # type: ignore[attr-defined]  # WeakSet's own len() is slow
+        if not uncommitted_changes:
             return False
         return any(
             type(callback) is PendingInvalidation and not callback.done

@@ -56,7 +56,7 @@ class Shared:
         keys.shared = self
         self.naming = client = self.new_client(keys, params)
         self.prefix: str | None = None  # of keys in the default version, where that is all there is to them
-        self.make_key: Callable[..., str] = lambda key, version=None: str(client.make_key(key, version=version))
+        self.make_key: Callable[..., str] = lambda key, *rest: str(client.make_key(key, *rest))
         if keys.key_func is default_key_func and type(client).make_key is DefaultClient.make_key:
             self.prefix = f"{keys.key_prefix}:{keys.version}:"
 

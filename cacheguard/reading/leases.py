@@ -1,6 +1,7 @@
 """Leases that this process holds, and the watchdog that keeps them while their loads run."""
 
 import contextlib
+import itertools
 import os
 import socket
 from collections.abc import Awaitable, Callable
@@ -21,8 +22,18 @@ _RENEW_AFTER = 0.5
 _MAX_ABANDONED = 1000
 
 
+class _Tokens(PerProcess):
+    """Random for each process, and counted within it: os.urandom on every read would give up the GIL."""
+
+    def _start_afresh(self) -> None:
+        self.prefix, self.serial = os.urandom((TOKEN_LENGTH - 8) // 2).hex().encode(), itertools.count()
+
+
+_tokens = _Tokens()
+
+
 def new_token() -> bytes:
-    return os.urandom(TOKEN_LENGTH // 2).hex().encode()
+    return b"%b%08x" % (_tokens.prefix, next(_tokens.serial) & 0xFFFFFFFF)
 
 
 class Renewable(Protocol):

@@ -15,9 +15,9 @@ from typing import Any
 from ..breaker import Breaker
 from ..codecs import Codec
 from ..counters import Counters
-from ..entry import BARE, COOLING, UNCACHEABLE, Entry, Found, copy_exception
+from ..entry import BARE, COOLING, LEASED, UNCACHEABLE, Entry, Found, copy_exception
 from ..errors import StoreDown, Unavailable
-from ..flights import Flights
+from ..flights import Flights, Questions
 from ..keys import OURS, digest
 from ..local import MISS, LocalTier
 from ..policy import Policy
@@ -59,10 +59,12 @@ class Reader(PerProcess):
         self.results = Results(self.spare, self.flights, self.watchdog, self.revisions, clock)
         self.loader = Loader(store, self.spare, self.gate, self.results, self.local, self.counters)
         self.breakers: dict[tuple[str, Any], Breaker] = {}
+        self._questions = Questions()
         self._sources: dict[tuple[str, Policy], Source] = {}
         self.on_first_read: Callable[[], None] = lambda: None
         self.quiet = Quiet()
         store.on_wake = self.spare.on_wake = self.flights.wake
+        store.has_waiters = self.flights.has_waiters
         store.on_flush, store.on_recovery = self.local.clear, self.spare.clear
         super().__init__()
 
@@ -116,7 +118,12 @@ class Reader(PerProcess):
     async def _find(self, io: IO, job: Job, store: Store) -> Any:
         policy, key, token = job.source.policy, job.key, new_token()
         mode, over, began, waited = job.mode, b"", monotonic(), False
-        asked_at, found = began, await self._ask(io, job, store, mode, token, over)
+        asked_at = began
+        found = await (
+            self._ask_together(io, job, store, token)
+            if mode == "need"
+            else self._ask(io, job, store, mode, token, over)
+        )
         while not found.granted:
             entry, value = await self._open(io, job, store, found)
             mode, over = "need", (found.lease or b"") if found.data is None else (found.meta or BARE)
@@ -167,6 +174,22 @@ class Reader(PerProcess):
                 return self._serve(job, old[0], old[1], waited)
         return self._miss(job, lease)
 
+    async def _ask_together(self, io: IO, job: Job, store: Store, token: bytes) -> Found:
+        if store is self.spare:
+            return await self._ask(io, job, store, "need", token, b"")
+        questions, batch, shared = self._questions, None, None
+        if turn := questions.begin(io, job.key):
+            await questions.wait(io, job.key, turn)
+            if (batch := turn.batch) is None:
+                return turn.found or await self._ask(io, job, store, "need", token, b"")
+        try:
+            shared = found = await self._ask(io, job, store, "need", token, b"")
+            if batch and found.granted:
+                shared = found._replace(granted=False, lease=LEASED + token)
+            return found
+        finally:
+            questions.end(io, job.key, batch, shared)
+
     async def _ask(self, io: IO, job: Job, store: Store, mode: Mode, token: bytes, over: bytes) -> Found:
         try:
             return await store.read(io, job.key, mode, token, lease_ms(job.source.policy.load_timeout), over)
@@ -206,15 +229,17 @@ class Reader(PerProcess):
         # A caller that holds leases itself comes up for air, to see whether the load that it waits for waits for it.
         until = min(deadline, started + (min(0.1 + started - began, 1) if held else policy.load_timeout + LEASE))
         flight, leading = self.flights.join(job.key, holder)
+        unheard, flight.awaited = not flight.awaited, True
         try:
             if leading:
-                flight.thread = threading.get_ident() if io.is_async else None
+                flight.thread = flight.thread or (threading.get_ident() if io.is_async else None)
                 if answer := await self._watch(io, job, store, flight, token, over, until):
                     return answer
             elif flight.thread == threading.get_ident() and not io.is_async:
                 return _GIVE_UP  # blocking here would block the loop that runs the load
             else:
-                store.wakes(job.key)
+                if unheard:  # an invalidation of our own process's load is announced too
+                    store.wakes(job.key)
                 if await io.wait(flight.done, until - started):
                     return flight.result
         finally:
@@ -256,10 +281,8 @@ class Reader(PerProcess):
         lease.on_loss = self._lost
         if found.fence:
             lease.fence = asked_at + found.fence / 1000
-        flight, leading = self.flights.join(job.key, token)
-        if leading:
-            lease.flight, flight.loading = flight, True
-            flight.thread = threading.get_ident() if io.is_async else None
+        lease.flight = flight = self.flights.join(job.key, token)[0]  # a quick waiter may have opened it
+        flight.loading, flight.thread = True, threading.get_ident() if io.is_async else None
         self.watchdog.keep(lease)
         if job.tags or policy.strong:
             try:

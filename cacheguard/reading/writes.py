@@ -25,7 +25,7 @@ async def invalidate_now(reader: Reader, io: IO, keys: Sequence[str], fence_ms: 
 
 
 async def forget_spare(reader: Reader, io: IO, keys: Sequence[str]) -> None:
-    if len(reader.spare):
+    if reader.spare.is_in_use:
         await reader.spare.invalidate(io, keys)
 
 

@@ -43,6 +43,7 @@ class FilterState(NamedTuple):
 
 class Store(ABC):
     on_wake: Callable[[str | None], None] = staticmethod(lambda key: None)
+    has_waiters: Callable[[], bool] = staticmethod(bool)
     on_flush: Callable[[], None] = staticmethod(lambda: None)  # local copies can no longer be trusted
     on_recovery: Callable[[], None] = staticmethod(lambda: None)
 

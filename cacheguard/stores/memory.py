@@ -32,8 +32,9 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
         self._lock = threading.RLock()
         self._leases: dict[str, tuple[bytes, float]] = {}  # apart from the items: a lease is never evicted
 
-    def __len__(self) -> int:
-        return len(self._items) + len(self._leases)
+    @property
+    def is_in_use(self) -> bool:
+        return bool(self._items or self._leases)
 
     def clear(self) -> None:
         with self._lock:

@@ -73,7 +73,8 @@ class DjangoReq:
         messages.info(self.request, "added")
 
     def base_template(self):
-        text = "{% if request.session.name %}{{ request.session.name }}{% elif not user.is_authenticated %}Log in{% endif %}"
+        text = "{% if request.session.name %}{{ request.session.name }}"
+        text += "{% elif not user.is_authenticated %}Log in{% endif %}"
         text += "{% if messages %}{% for message in messages %} {{ message }}{% endfor %}{% endif %}"
         return engines["django"].from_string(text).render(request=self.request)
 

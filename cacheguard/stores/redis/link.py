@@ -28,12 +28,13 @@ import redis
 
 from ...local import Watch
 from ...threads import log, spawn
-from ...waiting import SYNC, run
+from ...waiting import SYNC, Signal, run
 from .line import INCOMPLETE, Line
 
 CHANNEL = "~cg:wake"
 TRUST = 0.95  # seconds from when an answered heartbeat was sent
 _HEARTBEAT = 0.25
+_DOZE = 0.125
 _MAX_UNANSWERED = 1000
 _PING = hiredis.pack_command(("PING",))
 
@@ -52,6 +53,7 @@ class Link:
         self._asked: deque[Callable[[Any], None]] = deque()  # what to do with each reply that is still to come
         self._started = self._closed = self._told = False
         self.tracks = self.wakes = self.draining = False
+        self._roused = Signal()
         self.trusted_until = 0.0
         self.pending: Callable[[], Any] = _nothing_pending
 
@@ -62,6 +64,12 @@ class Link:
             if first:
                 spawn("link", self._run)
 
+    def listen(self) -> bool:
+        """A caller is about to wait. Whether it will be woken."""
+        self.start()
+        self._roused.fire()
+        return self.wakes
+
     def close(self) -> None:
         self._closed = True
         self.trusted_until = 0.0
@@ -69,6 +77,8 @@ class Link:
     def watch(self, key: str, expected: bytes | None, shared: bool) -> Watch | None:
         """`shared` keys, such as tags, have one watch for all the copies that depend on them."""
         self.start()
+        if self.pending():  # or replies would pile up in Redis while there are no hits
+            self.drain()
         with self._lock:
             if not self.tracks or len(self._asked) > _MAX_UNANSWERED or len(key) > 4096:
                 return None
@@ -77,8 +87,10 @@ class Link:
                     return old
                 old.kill()
             watch = self._watches[key] = Watch(self, expected)
-            self._asked.append(partial(self._confirm_value, key, watch, shared))
-            self._asked.append(partial(self._confirm_ttl, watch, monotonic()))
+            self._asked += (
+                partial(self._confirm_value, key, watch, shared),
+                partial(self._confirm_ttl, watch, monotonic()),
+            )
             self._send(hiredis.pack_command(("GET", key)) + hiredis.pack_command(("PTTL", key)))
             return watch
 
@@ -105,6 +117,8 @@ class Link:
                             self._invalidate(reply[1])
                         elif reply[0] == b"message":
                             woken.append(reply[2].decode(errors="replace"))
+                    if not self.pending():
+                        break
             except redis.RedisError:
                 self._distrust()
             except BaseException:  # interrupted with a notice in hand
@@ -202,8 +216,12 @@ class Link:
         self._events.on_wake(None)
         unanswered = 0
         while self._line is line and not self._closed and self._events.alive and unanswered < 6:
-            if run(SYNC.ready(line.fd, max(sent_at + _HEARTBEAT - monotonic(), 0))):
-                self.drain()
+            left = max(sent_at + _HEARTBEAT - monotonic(), 0)
+            self._roused = roused = Signal()
+            # Hits apply notices themselves. Waking for each one would only take the GIL from them.
+            listening = self._events.has_waiters()
+            run(SYNC.ready(line.fd, left) if listening else SYNC.wait(roused, min(left, _DOZE)))
+            self.drain()
             if monotonic() >= sent_at + _HEARTBEAT:
                 # Counted, not timed: a process that was too busy to run this thread has lost no notice.
                 unanswered = 0 if self.trusted_until >= sent_at + TRUST else unanswered + 1

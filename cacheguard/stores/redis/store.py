@@ -137,7 +137,7 @@ class RedisStore(Router, Store):
         suffix = companion_suffix(key)
         command = ("EVALSHA", scripts.END, 3, key, META + suffix, LEASE + suffix, token, how, data, ms or "", meta)
         try:
-            done = (await self.call(io, key, (_PING, command), GUARDED_TIMEOUT + len(data) / _BYTES_A_SECOND))[1]
+            done = (await self.call(io, key, (_PING, command), GUARDED_TIMEOUT + len(data) / _BYTES_A_SECOND))[-1]
         except redis.RedisError as error:
             if not token:
                 self._owe((key,), certain=True)
@@ -174,9 +174,7 @@ class RedisStore(Router, Store):
 
     def wakes(self, key: str) -> bool:
         with contextlib.suppress(redis.RedisError):
-            link = self.topology.primary(key).link
-            link.start()
-            return link.wakes
+            return self.topology.primary(key).link.listen()
         return False
 
     async def recall(self, io: IO, keys: Sequence[str]) -> list[bytes | None]:
@@ -280,20 +278,27 @@ class RedisStore(Router, Store):
             return 0
         first, commands = work[0]
         try:
-            results = await self.call_each(io, [(first, [_PING, *commands]), *work[1:]], timeout, bool(timeout))
+            if len(work) == 1:  # the usual case, without the sorting by server
+                results = [await self.call(io, first, [_PING, *commands], timeout, bool(timeout))]
+            else:
+                results = await self.call_each(io, [(first, [_PING, *commands]), *work[1:]], timeout, bool(timeout))
         except (redis.ConnectionError, redis.TimeoutError, redis.OutOfMemoryError, redis.exceptions.ClusterDownError):
             self._owe([key for key, _ in work], certain=deletes)
             raise
         finally:
             for key, _ in work:
                 self._written(key, invalidates=deletes)
-        results[0] = results[0][1:]
-        await self._wake(io, [key for (key, _), replies in zip(work, results, strict=True) if replies[0] in (1, 2)])
-        return sum(replies[1] == 1 for replies in results)
+        del results[0][0]
+        revoked, done = [], 0
+        for (key, _), replies in zip(work, results, strict=True):
+            done += replies[1] == 1
+            if replies[0] in (1, 2):
+                revoked.append(key)
+        if revoked:
+            await self._wake(io, revoked)
+        return done
 
     async def _wake(self, io: IO, keys: list[str]) -> None:
-        if not keys:
-            return
         if self.topology.fails_over:
             self.backlog.note(keys)
         for key in keys:
