@@ -1,6 +1,7 @@
 """The commands behind `manage.py cacheguard` and `flask cacheguard`."""
 
 import argparse
+import io
 import json
 import signal
 import time
@@ -58,6 +59,8 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
 def run_command(guard: Guard, options: dict[str, Any], out: IO[str]) -> int:
     """Returns the exit status: 1 for a failure, 2 for wrong use."""
     # Keys and URLs are users' text: no markup is read in them, and _say and _table escape control characters.
+    if isinstance(out, io.TextIOWrapper):
+        out.reconfigure(errors="backslashreplace")  # for a terminal that is not UTF-8
     console = Console(file=out, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 200

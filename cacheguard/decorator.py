@@ -1,5 +1,6 @@
 """`@cached`, for functions, methods and coroutines."""
 
+import contextlib
 import functools
 import inspect
 import weakref
@@ -72,6 +73,7 @@ class CachedFunction:
         self._bind = binder(function)
         self._parameters = tuple(inspect.signature(function).parameters)
         require_arguments(Policy(**fields), self._parameters, self.name)
+        self._opaque: tuple[str, list[Any]] | None = None
         self.key = self._key_function(key)
         self._sources: weakref.WeakKeyDictionary[Guard, Source] = weakref.WeakKeyDictionary()
         self._last: tuple[Any, Any] = (None, None)
@@ -79,6 +81,13 @@ class CachedFunction:
     def source(self, guard: "Guard") -> Source:
         source = self._sources.get(guard)
         if source is None:
+            if self._opaque:
+                head, ours = self._opaque
+                if list(map(id, guard.functions.closures.setdefault(head, ours))) != list(map(id, ours)):
+                    raise ConfigurationError(
+                        f"{self.name} is defined more than once, each time around another {type(ours[0]).__name__}, "
+                        "and all would share their entries. Pass that object as an argument, or give a key."
+                    )
             policy = guard.policies.resolve(self._spec, self._fields)
             if self._extra_tags:
                 policy = policy.replace(tags=(*policy.tags, *self._extra_tags))
@@ -159,6 +168,12 @@ class CachedFunction:
 
     async def _refresh(self, /, *args: Any, **kwargs: Any) -> Any:
         job = self._job_for(args, kwargs)
+        reader = job.guard.reader
+        if not self.io.is_async and reader.host.after_commit(
+            lambda: run(writes.invalidate_now(reader, SYNC, [job.key]))
+        ):
+            await writes.invalidate_now(reader, SYNC, [job.key])
+            return self.function(*args, **kwargs)  # what a transaction sees may be rolled back
         job.mode = "steal"
         job.guard.lookups.tag(job, self._bind(args, kwargs))
         value = await job.guard.reader.read(self.io, job)
@@ -202,7 +217,10 @@ class CachedFunction:
             return lambda args, kwargs: fill(key, bind(args, kwargs))
         if key is not None or "<lambda>" in self.name:
             raise ConfigurationError(f"{self.name} needs a key: a template such as 'product:{{pk}}', or a function.")
-        head = f"{self.name}{_captured(self.function)}"
+        texts, opaque = _captured(self.function)
+        head = f"{self.name}[{digest(repr(texts))[:16]}]" if texts else self.name
+        if opaque:
+            self._opaque = (head, opaque)
 
         def default_key(args: Args, kwargs: Kwargs) -> str:
             text = ",".join(map(key_text, bind(args, kwargs).values()))
@@ -211,16 +229,24 @@ class CachedFunction:
         return default_key
 
 
-def _captured(function: Callable[..., Any]) -> str:
-    """Closures from one factory share a name, so the constants that they captured must tell them apart."""
-    constants = []
-    for cell in getattr(inspect.unwrap(function), "__closure__", None) or ():
+def _captured(function: Any) -> tuple[list[str], list[Any]]:
+    """Closures from one factory, and one method of two objects, share a name. What they captured tells them apart.
+
+    Returns the text of what can be part of a key, and the objects that cannot.
+    """
+    inner = inspect.unwrap(function)
+    things: list[Any] = [inner.__self__] if inspect.ismethod(inner) else []
+    for cell in getattr(inner, "__closure__", None) or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            things.append(cell.cell_contents)
+    texts, opaque = [], []
+    for thing in things:
         try:
-            if isinstance(cell.cell_contents, str | int | float | type):
-                constants.append(key_text(cell.cell_contents))
-        except ValueError:  # not assigned yet
-            continue
-    return f"[{digest(','.join(constants))[:12]}]" if constants else ""
+            named = inspect.isfunction(thing) and "<" not in thing.__qualname__
+            texts.append(f"{thing.__module__}.{thing.__qualname__}" if named else key_text(thing))
+        except (TypeError, RecursionError):
+            opaque.append(thing)
+    return texts, opaque
 
 
 class _Method:
@@ -252,6 +278,7 @@ class Functions:
     def __init__(self, get_guard: Callable[[], "Guard"], eager: bool = False) -> None:
         self._get_guard, self._eager = get_guard, eager
         self.warmable: dict[str, CachedFunction] = {}
+        self.closures: dict[str, list[Any]] = {}  # what each captured that no key can express
         self.all: weakref.WeakSet[CachedFunction] = weakref.WeakSet()
 
     def cached(

@@ -23,6 +23,7 @@ LEASED = b"L"  # the owner's token follows
 COOLING = b"F"  # a refresh has just failed: serve the old value for now
 MISSING = b"M"  # the format version and an exception follow
 TOKEN_LENGTH = 24
+CLAIM = b"x"  # starts the token of a lease that a `get` took, for a `set` that may never come
 
 UNCACHEABLE = b"P"  # in place of meta: the last load could not be shared, so waiting for the next is pointless
 

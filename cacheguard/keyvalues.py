@@ -12,17 +12,18 @@ from typing import Any
 from .codecs import Codec
 from .entry import Entry
 from .errors import SerializationError
+from .keys import glob_regex
 from .local import MISS
 from .lookups import Lookups
 from .policies import Policies
 from .reading import writes
 from .reading.job import Job
-from .reading.leases import Lease, holding
+from .reading.leases import PATIENCE, Lease, holding
 from .reading.reader import NoValue
+from .stores.base import LINGER_MS
 from .waiting import IO, SYNC, run
 
 DEFAULT_TTL: Any = object()
-PATIENCE = 2.0
 _MAX_CLAIMS = 1000
 
 
@@ -87,6 +88,7 @@ class KeyValues:
             return None
         job = Job(full, _no_loader, self.reader.source(name, policy, self._codec), policy.ttl)
         job.patience, job.may_defer = PATIENCE if policy.wait is None else min(policy.wait, PATIENCE), False
+        job.may_be_unshared = True
         self._lookups.tag(job, arguments)
         return job
 
@@ -162,7 +164,8 @@ class KeyValues:
         try:
             return await self.store.delete_matching(io, glob, accept)
         finally:
-            await self.forget(io, list(self._claims().open))
+            matches = glob_regex(glob).fullmatch
+            await self.forget(io, [key for key in self._claims().open if matches(key) and (not accept or accept(key))])
             await self.reader.spare.delete_matching(io, glob, accept)
 
     async def forget(self, io: IO, keys: Sequence[str]) -> None:
@@ -208,7 +211,7 @@ class KeyValues:
     async def _set_loaded(self, io: IO, key: str, job: Job, value: Any) -> bool:
         claims, results, counts = self._claims(), self.reader.results, job.source.counts
         _, asked, lease = claims.open.get(job.key, (None, None, None))
-        if not asked or not lease or lease.ended or monotonic() > lease.ends:  # no `get` led to this
+        if not asked or not lease or lease.ended or monotonic() > lease.ends + LINGER_MS / 1000:  # no `get` led to this
             await self.forget(io, [job.key])
             stored = await writes.put(self.reader, io, job, value)
         else:

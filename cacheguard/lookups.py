@@ -53,7 +53,9 @@ class Lookups:
         job.remember_missing = not doubted
         self.tag(job, arguments)
         value = await self.reader.read(io, job)
-        if doubted and job.outcome == "miss" and not job.is_missing(value):
+        # An empty list or a False is no proof that the thing exists.
+        empty = isinstance(value, bool | int | str | list | tuple | dict | set) and not value
+        if doubted and job.outcome == "miss" and not job.is_missing(value) and not empty:
             for known, member in doubted:
                 counts.filter_errors += 1
                 await known.found_unknown(io, member)

@@ -1,8 +1,8 @@
 from django.apps import AppConfig
 from django.core import checks
 
-from .checks import check_settings, check_store, our_aliases
-from .shared import connect_models, guard_of
+from .checks import check_settings, check_store
+from .shared import connect_models, guard_of, our_aliases
 
 
 class CacheGuardConfig(AppConfig):

@@ -12,15 +12,9 @@ from cacheguard import ConfigurationError, Guard
 from cacheguard.adapter import check_views
 
 from .host import walk_views
-from .shared import configuration, default_guard, functions, guard_of
+from .shared import configuration, default_guard, functions, guard_of, our_aliases
 
 _MIDDLEWARE = "cacheguard_django.middleware.CacheGuardMiddleware"
-
-
-def our_aliases() -> list[str]:
-    return [
-        alias for alias, params in settings.CACHES.items() if params.get("BACKEND", "").startswith("cacheguard_django.")
-    ]
 
 
 def check_settings(**kwargs: Any) -> list[Any]:

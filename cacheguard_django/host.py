@@ -23,7 +23,7 @@ uncommitted_changes: set[int] = set()
 
 
 class PendingInvalidation:
-    """An on_commit callback for a changed model. Django drops it on a rollback, so it marks uncommitted changes."""
+    """An on_commit callback that invalidates. Django drops it on a rollback, so it marks uncommitted changes."""
 
     def __init__(self, action: Callable[[], Any]) -> None:
         self._action = action
@@ -87,7 +87,7 @@ class DjangoHost(Host):
             if any(not block._from_testcase for block in connection.atomic_blocks)
         ]
         for connection in open_transactions:
-            connection.on_commit(action)
+            connection.on_commit(PendingInvalidation(action))
         return bool(open_transactions)
 
     def wsgi_app(self) -> Any:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from django.apps import apps
+from django.conf import settings as django_settings
 from django.db import router, transaction
 from django.db.models import signals
 
@@ -16,6 +17,11 @@ from cacheguard.adapter import fill, placeholders, settings
 from .host import PendingInvalidation
 
 _FIELDS = ("model", "field", "members", "newer", "error_rate", "capacity")
+
+
+def require_app(what: str) -> None:
+    if not any(app.startswith("cacheguard_django") for app in django_settings.INSTALLED_APPS):
+        raise ConfigurationError(f"{what} follow saves only with 'cacheguard_django' in INSTALLED_APPS.")
 
 
 def get_model(setting: str, label: Any) -> Any:
@@ -59,8 +65,8 @@ def _members(setting: str, label: Any, name: str, above: int | None = None) -> I
 
 
 class Ties:
-    def __init__(self, guard: Callable[[], Guard]) -> None:
-        self._guard = guard
+    def __init__(self, guard: Callable[[], Guard], all_guards: Callable[[], set[Guard]]) -> None:
+        self._guard, self._all_guards = guard, all_guards
         self._filters: dict[Any, list[tuple[str, Any]]] = {}
         self._configured: dict[Any, tuple[str, ...]] = {}
         self._declared: dict[str, set[str]] = defaultdict(set)  # by decorators: model label -> tags
@@ -86,6 +92,7 @@ class Ties:
         """The tags for a decorator's `models`."""
         tags = []
         for model in models if isinstance(models, list | tuple) else [models]:
+            require_app("A decorator's models")
             if isinstance(model, str) and apps.models_ready:
                 model = get_model("models", model)
             label = model.lower() if isinstance(model, str) else model._meta.concrete_model._meta.label_lower
@@ -99,6 +106,7 @@ class Ties:
         # One receiver for each model: a receiver for all would cost every model its fast deletes.
         for model in apps.get_models(include_auto_created=True) if apps.models_ready else ():
             if self._templates(model):
+                signals.pre_save.connect(self._changing, model)
                 signals.post_save.connect(self._changed, model)
                 signals.post_delete.connect(self._changed, model)
             related = [field.related_model for field in model._meta.fields if field.is_relation]
@@ -119,8 +127,15 @@ class Ties:
             for template in self._templates(instance.__class__)
         }
 
+    def _changing(self, sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
+        """A row that moves to another category leaves the old one's tag out of date too."""
+        names = set().union(*map(placeholders, self._templates(sender))) - {"pk", sender._meta.pk.attname}
+        if names and instance.pk is not None:
+            if old := sender._base_manager.using(using).filter(pk=instance.pk).first():
+                instance._cacheguard_old_tags = self._tags(old)
+
     def _changed(self, instance: Any, using: str, **kwargs: Any) -> None:
-        self._invalidate(self._tags(instance), using)
+        self._invalidate(self._tags(instance) | vars(instance).pop("_cacheguard_old_tags", set()), using)
 
     def _relation_changed(
         self, sender: Any, instance: Any, action: str, model: Any, pk_set: Any, using: str, **kwargs: Any
@@ -147,11 +162,16 @@ class Ties:
     def _invalidate(self, tags: set[str], using: str) -> None:
         if not tags:
             return
-        guard, connection = self._guard(), transaction.get_connection(using)
+        connection = transaction.get_connection(using)
+
+        def invalidate() -> None:
+            for guard in self._all_guards():
+                guard.invalidate_tags(*tags)
+
         if any(not block._from_testcase for block in connection.atomic_blocks):
-            connection.on_commit(PendingInvalidation(lambda: guard.invalidate_tags(*tags)))
+            connection.on_commit(PendingInvalidation(invalidate))
         else:  # committed already, or inside a TestCase, which never commits
-            guard.invalidate_tags(*tags)
+            invalidate()
 
     def _tell_filters_of_saves(self, model: Any) -> None:
         """No signal will do: under autocommit, post_save comes after the commit, and pre_save before there is an id."""

@@ -1,5 +1,6 @@
 """The state of one cache alias. Django makes a backend for each thread and ASGI request; they all share this."""
 
+import contextlib
 import os
 import re
 import threading
@@ -12,6 +13,7 @@ from django.core.cache import caches
 from django.core.cache.backends.base import BaseCache, default_key_func
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
+from django.utils.module_loading import import_string
 from django_redis.client import DefaultClient
 
 from cacheguard import ConfigurationError, Guard
@@ -61,9 +63,8 @@ class Shared:
             self.prefix = f"{keys.key_prefix}:{keys.version}:"
 
         config = configuration()
-        tied = config.get("MODELS") or any("model" in spec for spec in config.get("FILTERS", {}).values())
-        if tied and not any(app.startswith("cacheguard_django") for app in django_settings.INSTALLED_APPS):
-            raise ConfigurationError("MODELS and FILTERS follow saves only with 'cacheguard_django' in INSTALLED_APPS.")
+        if config.get("MODELS") or any("model" in spec for spec in config.get("FILTERS", {}).values()):
+            orm.require_app("MODELS and FILTERS")
         host, self.codec = DjangoHost(), codec_for(client)
         arguments = {name.lower(): value for name, value in config.items() if name in SETTINGS}
         arguments["filters"] = orm.filter_settings(config.get("FILTERS", {}))
@@ -140,6 +141,17 @@ def guard_of(alias: str | None) -> Guard:
     return guard
 
 
+def our_aliases() -> list[str]:
+    from .backend import GuardedCache
+
+    aliases = []
+    for alias, params in django_settings.CACHES.items():
+        with contextlib.suppress(ImportError, KeyError):  # another's mistake, which Django reports
+            if issubclass(import_string(params["BACKEND"]), GuardedCache):
+                aliases.append(alias)
+    return aliases
+
+
 def default_guard() -> Guard:
     """The guard of the alias that decorators, filters and commands use."""
     try:
@@ -150,7 +162,7 @@ def default_guard() -> Guard:
 
 
 functions = Functions(default_guard)
-ties = orm.Ties(default_guard)
+ties = orm.Ties(default_guard, lambda: set(map(guard_of, our_aliases())))
 
 
 def connect_models() -> None:

@@ -210,3 +210,25 @@ def test_reading_a_page_fetches_only_that_page_and_an_evicted_one_is_loaded_agai
     assert (feed.page(page=50).items, source.calls) == (source.value[490:500], 2)
     testing.advance(guard, 11)
     assert len(server.client.keys("~cg:page:*")) == 100
+
+
+def test_functions_that_share_a_name_never_share_entries(guard):
+    @dataclasses.dataclass
+    class Region:
+        name: str
+
+        def get(self):
+            return self.name
+
+    def orders_of(user):
+        @guard.cached
+        def orders():
+            return repr(user)
+
+        return orders()
+
+    assert [guard.cached(Region(name).get)() for name in ("eu", "us")] == ["eu", "us"]
+    assert orders_of(Region("a")) != orders_of(Region("b"))
+    orders_of(object())
+    with pytest.raises(ConfigurationError, match="give a key"):
+        orders_of(object())

@@ -386,3 +386,23 @@ def test_a_wrong_location_is_a_clear_error_without_the_password(configure):
     with pytest.raises(ImproperlyConfigured, match="wrong port") as raised:
         configure("redis://:hunter2@localhost:x").get("k")
     assert "hunter2" not in str(raised.value) and not isinstance(raised.value, redis.RedisError)
+
+
+@pytest.mark.parametrize("ends", [False, True])
+def test_a_get_that_no_set_follows_neither_stalls_nor_multiplies_loads(cache, ends):
+    start(in_request(default_cache.get) if ends else default_cache.get, "named:k").result(5)
+    source = Source()
+    assert [each.result(10) for each in [start(cache.get_or_set, "named:k", source) for _ in range(20)]] == ["v1"] * 20
+    assert source.calls == 1
+
+
+def test_plain_calls_work_for_a_user_who_may_touch_only_the_caches_own_keys(configure):
+    with Redis() as server:
+        server.client.execute_command("ACL", "SETUSER", "default", "resetkeys", "~:1:*")
+        cache = configure(server.url)
+        assert [cache.set("n", 1), cache.incr("n"), cache.delete("n"), cache.get_or_set("k", lambda: 3)] == [
+            True,
+            2,
+            True,
+            3,
+        ]

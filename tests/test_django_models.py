@@ -3,6 +3,7 @@
 import contextlib
 
 import pytest
+from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, transaction
 from django.db.models.signals import post_save
@@ -162,3 +163,25 @@ def test_bulk_created_rows_are_caught_up_with(cache):
 def test_wrong_models_and_fields_are_named(settings, config, message):
     with pytest.raises(ImproperlyConfigured, match=message):
         settings.CACHEGUARD = config
+
+
+@pytest.mark.parametrize("action", ["invalidate", "refresh"])
+def test_what_a_rolled_back_transaction_loaded_is_not_kept(cache, action):
+    rows = ["committed"]
+    read = cached(key="row")(lambda: rows[0])
+    with contextlib.suppress(OSError), transaction.atomic():
+        rows[0] = "rolled back"
+        getattr(read, action)()
+        assert read() == "rolled back"
+        raise OSError
+    rows[0] = "committed"
+    assert read() == "committed"
+
+
+def test_a_changed_field_invalidates_its_old_tag_too_in_every_alias(cache, settings):
+    settings.CACHES = {**settings.CACHES, "second": {**settings.CACHES["default"], "KEY_PREFIX": "second"}}
+    guard, category = caches["second"].guard, Category.objects.create(name="tea")
+    guard.get_or_load("k", lambda: "old", tags=["category:tea"])
+    category.name = "coffee"
+    category.save()
+    assert guard.get_or_load("k", lambda: "new", tags=["category:tea"]) == "new"

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from cacheguard import Guard, testing
+from cacheguard.stores.base import LINGER_MS
 
 from .helpers import Source, counted, processes, results, spawn, start
 from .servers import Redis, Twemproxy, other_redis_programs, until
@@ -75,7 +76,7 @@ def test_a_waiter_is_woken_long_before_the_lease_would_lapse(server, make_guard)
     loading = start(holder.get_or_load, "k", source)
     source.entered.wait()
     holder.reader.watchdog.kept.clear()
-    server.client.pexpire("~cg:l{k}", 600_000)
+    server.client.pexpire("~cg:l{k}", LINGER_MS + 600_000)
     waiting = start(waiter.get_or_load, "k", source)
     until(lambda: server.client.get("~cg:l{k}").endswith(b"!"))
     source.release()
@@ -109,7 +110,7 @@ def test_a_killed_loader_is_replaced_within_3_seconds(server, make_guard, interf
         until(lambda: counted(waiter, "waits"))
         loader.kill()
         loader.join()
-        assert server.client.pttl(lease) < 2500
+        assert server.client.pttl(lease) - LINGER_MS < 2500
     assert taken_over.result(10) == "mine"
 
 

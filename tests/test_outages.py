@@ -370,3 +370,16 @@ def test_threads_sockets_and_memory_are_flat_over_repeated_faults(make_guard):
                 sizes.append(ours())
     growth = [late - early for early, late in zip(sizes[1], sizes[-1], strict=True)]
     assert traffic.errors == [] and growth[0] <= 2 and growth[1] <= 6 and growth[2] < 2000
+
+
+def test_a_plain_delete_that_timed_out_is_not_repeated_on_anothers_lock(configure):
+    with Redis() as server, Cable(server.port) as cable:
+        cache = configure(cable.url, {"OPTIONS": {"SOCKET_TIMEOUT": 0.1}})
+        cache.add("lock", 1)
+        cable.cut = True
+        with pytest.raises(redis.TimeoutError):
+            cache.delete("lock")
+        server.client.set(":1:lock", 2)
+        cable.cut = False
+        until(lambda: healthy(cache.guard))
+        assert cache.get("lock") == 2

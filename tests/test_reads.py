@@ -351,3 +351,20 @@ def test_the_embedded_store_is_bounded(make_guard):
         guard.get_or_load("busy", lambda number=number: number)
     assert 150_000 < guard.store.size <= 200_000
     assert guard.get_or_load("busy", lambda: "evicted") == 0
+
+
+def test_a_load_that_outlives_its_lease_is_stored_if_nobody_took_over(guard):
+    assert guard.get_or_load("k", lambda: time.sleep(0.1) or "v1", load_timeout=0.01) == guard.get_or_load(
+        "k", Source("v2")
+    )
+
+
+def test_a_delete_by_another_client_beats_a_running_refresh(server, make_guard):
+    guard, source = make_guard(server.url, policies={"default": {"ttl": 10, "stale": 100}}), Source("old", held=True)
+    guard.get_or_load("k", lambda: "older")
+    testing.advance(guard, 11)
+    slow = start(guard.get_or_load, "k", source)
+    source.entered.wait()
+    server.client.delete("k")
+    source.release()
+    assert (slow.result(5), guard.get_or_load("k", lambda: "new")) == ("old", "new")

@@ -10,7 +10,7 @@ from cacheguard.keys import LEASE, companion_suffix, escape_glob, glob_regex, ow
 from cacheguard.waiting import SYNC, run
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-keys, tokens = st.sampled_from(["a", "b}"]), st.sampled_from([b"1" * 24, b"2" * 24])
+keys, tokens = st.sampled_from(["a", "b}"]), st.sampled_from([b"1" * 24, b"x" * 24])
 data, lives = st.sampled_from([b"1", b"2"]), st.sampled_from([None, 500_000])
 META = b"1 x 0 0 0 "
 operations = st.one_of(
@@ -23,7 +23,7 @@ operations = st.one_of(
     st.tuples(
         st.just("read"),
         keys,
-        st.sampled_from(["peek", "try", "need", "steal"]),
+        st.sampled_from(["peek", "try", "need", "oust", "steal"]),
         tokens,
         st.just(90_000),
         st.sampled_from([b"", BARE, META]),

@@ -34,6 +34,7 @@ class _PageLoad(Job):
 
 
 class PageJob(_PageLoad):
+    may_be_unshared = True
     reason: str | None = None  # why this render cannot be stored
     view_error: Exception | None = None
 

@@ -5,6 +5,7 @@ It is drawn on the server, where everything is escaped in one place. Its script 
 
 import html
 import math
+import re
 from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import TYPE_CHECKING, Any
@@ -57,14 +58,27 @@ def _document(guard: "Guard") -> str:
 
 def _main(stats: dict[str, Any], filters: list[dict[str, Any]]) -> _Html:
     rates, history, workers = stats["rates"], stats["history"], stats["workers"]
-    alerts = [_tag("p", alert["message"], class_="alert", role="alert") for alert in stats["alerts"]]
+    by_kind: dict[str, list[str]] = {}
+    for alert in stats["alerts"]:
+        by_kind.setdefault(alert["kind"], []).append(alert["message"])
+    # One line for each kind, so that a hundred keys do not push the charts off the screen.
+    alerts = [
+        _tag(
+            "p",
+            first,
+            *([_tag("small", f" And {len(more)} more like it.")] if more else []),
+            class_="alert",
+            role="alert",
+        )
+        for first, *more in by_kind.values()
+    ]
     if not stats["complete"]:
         alerts.append(_tag("p", "Redis cannot be reached, so these figures are this worker's alone.", class_="alert"))
     tiles = [
         ("Hit rate", percent(rates["hit_rate"])),
         ("Reads a second", amount(rates["reads"])),
         ("Database loads a second", amount(rates["loads"])),
-        ("Refused or denied a second", amount(rates["refused"] + rates["denied"] + rates["invalid"])),
+        ("Turned away a second", amount(rates["refused"] + rates["denied"] + rates["invalid"])),
         ("Workers", len(workers)),
         ("Local memory", size(sum(worker["local_bytes"] for worker in workers))),
     ]
@@ -121,7 +135,7 @@ def _filter_row(info: dict[str, Any]) -> Sequence[Any]:
 
 
 def _code(text: str) -> _Html:
-    return _tag("code", text, title=text)
+    return _tag("code", re.sub(r"(:[0-9a-f]{32})+$", "", text), title=text)  # a page's digest says nothing
 
 
 def _state(text: str, good: bool) -> _Html:

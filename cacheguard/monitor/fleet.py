@@ -239,7 +239,8 @@ def _summary(ledger: dict[str, Any], reports: list[dict[str, Any]]) -> dict[str,
             *sums, _ = keys.get(key, (0, 0, 0, 0, None))
             keys[key] = [*map(sum, zip(sums, figures, strict=True)), url]
     hottest = sorted(keys.items(), key=lambda item: -item[1][0])[:HOT_KEYS]
-    slowest = sorted((load for report in reports for load in map(tuple, report["slowest"])), reverse=True)[:10]
+    by_key = {load[2]: load for load in sorted(load for report in reports for load in map(tuple, report["slowest"]))}
+    slowest = sorted(by_key.values(), reverse=True)[:10]
 
     def summed(parts: list[dict[str, Any]]) -> dict[str, Any]:
         return {kind: _with_sums([part[kind] for part in parts]) for kind in ("counts", "rates")}

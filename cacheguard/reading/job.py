@@ -36,6 +36,7 @@ class Job:
     mode: Mode = "need"
     lead: float | None = None  # a warm-up's: refresh now unless it will outlast this many seconds with room to spare
     patience: float | None = None  # wait this long for another's load, and then load beside it
+    may_be_unshared = False  # its last load proving so is a reason not to wait for the next
     remember_missing = True
     may_defer = True  # False where the caller wants the refresh done before it returns
     url: str | None = None

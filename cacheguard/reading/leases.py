@@ -18,6 +18,7 @@ from ..threads import PerProcess, Ticker
 from ..waiting import IO, SYNC, run
 
 LEASE = 2.4  # seconds that a dead holder keeps it
+PATIENCE = 2.0  # seconds that anyone waits for a claim
 _RENEW_AFTER = 0.5
 _MAX_ABANDONED = 1000
 

@@ -15,7 +15,7 @@ from typing import Any
 from ..breaker import Breaker
 from ..codecs import Codec
 from ..counters import Counters
-from ..entry import BARE, COOLING, LEASED, UNCACHEABLE, Entry, Found, copy_exception
+from ..entry import BARE, CLAIM, COOLING, LEASED, UNCACHEABLE, Entry, Found, copy_exception
 from ..errors import StoreDown, Unavailable
 from ..flights import Flights, Questions
 from ..keys import OURS, digest
@@ -30,7 +30,7 @@ from .copies import keep_copy
 from .gate import Gate
 from .host import Host
 from .job import Job, Source, Unshared
-from .leases import LEASE, Lease, Watchdog, holding, in_cycle, lease_ms, new_token
+from .leases import LEASE, PATIENCE, Lease, Watchdog, holding, in_cycle, lease_ms, new_token
 from .loader import Loader
 from .results import Results
 from .stamps import Revisions, StoreRevisions, stamps_stand, take_stamps
@@ -116,7 +116,11 @@ class Reader(PerProcess):
         return await self._find(io, job, self.spare)
 
     async def _find(self, io: IO, job: Job, store: Store) -> Any:
-        policy, key, token = job.source.policy, job.key, new_token()
+        policy, key, token = (
+            job.source.policy,
+            job.key,
+            new_token() if job.patience is None else CLAIM + new_token()[1:],
+        )
         mode, over, began, waited = job.mode, b"", monotonic(), False
         asked_at = began
         found = await (
@@ -144,9 +148,10 @@ class Reader(PerProcess):
                 return MISS
             if holder := found.holder:
                 ours = next((lease for lease in holding.get() if lease.token == holder), None)
-                if ours and ours.claimed:
-                    mode = "steal"
-                elif ours or found.meta == UNCACHEABLE:
+                impatient = holder[:1] == CLAIM and job.patience is None and monotonic() >= began + PATIENCE
+                if impatient or (ours and ours.claimed):
+                    mode = "oust"
+                elif ours or (found.meta == UNCACHEABLE and job.may_be_unshared):
                     return await self._beside(io, job, store, holder)
                 else:
                     job.source.counts.waits += not waited
@@ -228,6 +233,8 @@ class Reader(PerProcess):
         held = [lease for lease in holding.get() if not lease.ended]
         # A caller that holds leases itself comes up for air, to see whether the load that it waits for waits for it.
         until = min(deadline, started + (min(0.1 + started - began, 1) if held else policy.load_timeout + LEASE))
+        if holder[:1] == CLAIM and job.patience is None:
+            until = min(until, began + PATIENCE)
         flight, leading = self.flights.join(job.key, holder)
         unheard, flight.awaited = not flight.awaited, True
         try:

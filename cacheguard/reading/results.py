@@ -18,7 +18,7 @@ from .leases import Lease, Watchdog, new_token
 from .stamps import Revisions, take_stamps
 
 MAX_VALUE = 64 * 2**20
-MAX_MISSING = 10_000  # "not found" entries that one process keeps in the store at a time
+MAX_MISSING = 10_000  # "not found" and "uncacheable" entries that one process keeps in the store at a time
 OUTAGE_LIFE = 1.0
 UNCACHEABLE_FOR = 60.0
 
@@ -100,6 +100,8 @@ class Results(PerProcess):
             lease.flight.loading = False  # the wake-up that our own store causes is no invalidation
         if how == "uncacheable":
             ms = int(UNCACHEABLE_FOR * 1000)
+            if not (lease.flight and lease.flight.awaited) and not self._room_for_missing(UNCACHEABLE_FOR):
+                how = "drop"
         try:
             return lease.token is not None and await lease.store.end(io, lease.key, lease.token, how, data, ms, meta)
         except BaseException as error:

@@ -16,8 +16,9 @@ from ..waiting import IO
 #   peek   never
 #   try    if nobody is loading, and no refresh has just failed
 #   need   if nobody is loading; else the holder is asked to wake us
+#   oust   as need, and also from a claim
 #   steal  always
-Mode = Literal["peek", "try", "need", "steal"]
+Mode = Literal["peek", "try", "need", "oust", "steal"]
 
 # How a lease ends:
 #   value        store `data` with `meta`
@@ -27,6 +28,10 @@ Mode = Literal["peek", "try", "need", "steal"]
 #   cool         keep the value, and let nobody try a refresh for `ms`
 #   release      change nothing
 Ending = Literal["value", "missing", "drop", "uncacheable", "cool", "release"]
+
+# A lease that has lapsed is open to anyone, but stays for this long. Unless it is taken or revoked, its owner can still
+# store: a load that blocked the watchdog, or ran past its load_timeout, is not wasted.
+LINGER_MS = 600_000
 
 FILTER_LOG = 10_000  # added members that are kept, for readers to catch up from
 FILTER_LOG_WHILE_BUILDING = 1_000_000

@@ -8,12 +8,12 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
-from ..entry import BARE, COOLING, LEASED, MISSING, UNCACHEABLE, Found
+from ..entry import BARE, CLAIM, COOLING, LEASED, MISSING, UNCACHEABLE, Found
 from ..errors import SerializationError
 from ..keys import FENCE, OURS, glob_regex
 from ..threads import Clock, PerProcess
 from ..waiting import IO
-from .base import Ending, Mode, Store
+from .base import LINGER_MS, Ending, Mode, Store
 from .memory_filters import MemoryFilters
 
 NOTE = f"{OURS}note:"  # beside a key: "not found", cooling or uncacheable
@@ -125,12 +125,15 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
                 return Found(data, ttl, meta, lease, lease_ttl)
             if lease and mode != "steal":
                 kind = lease[:1]
-                if kind == LEASED or (kind == COOLING and mode == "try") or (kind == MISSING and lease != over):
+                held = kind == LEASED and not (mode == "oust" and lease[1:2] == CLAIM)
+                if held or (kind == COOLING and mode == "try") or (kind == MISSING and lease != over):
                     return Found(data, ttl, meta, lease, lease_ttl)
             if note != UNCACHEABLE:
                 self._drop(NOTE + key)
             if lease:
                 self.on_wake(key)
+            if len(self._leases) > 10_000:  # claims whose callers are gone
+                self._leases = {name: each for name, each in self._leases.items() if self._lease(name)[0]}
             self._leases[key] = (LEASED + token, self._clock.now() + ms / 1000)
             return Found(data, ttl, meta, None, 0, True, max(self._find(FENCE + key)[1], 0))
 
@@ -138,7 +141,7 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
         self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b""
     ) -> bool:
         with self._lock:
-            if token and self._lease(key)[0] != LEASED + token:
+            if token and not self._owns(key, token):
                 return False
             if how == "release":
                 self._leases.pop(key, None)
@@ -155,7 +158,7 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
 
     async def renew(self, io: IO, key: str, token: bytes, ms: int) -> bool:
         with self._lock:
-            if self._lease(key)[0] != LEASED + token:
+            if not self._owns(key, token):
                 return False
             self._leases[key] = (LEASED + token, self._clock.now() + ms / 1000)
             return True
@@ -236,10 +239,11 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
     def _lease(self, key: str) -> tuple[bytes | None, int]:
         lease, end = self._leases.get(key, (None, 0.0))
         left = math.ceil((end - self._clock.now()) * 1000)
-        if left <= 0:
-            self._leases.pop(key, None)
-            return None, 0
-        return lease, left
+        return (lease, left) if left > 0 else (None, 0)
+
+    def _owns(self, key: str, token: bytes) -> bool:
+        lease, end = self._leases.get(key, (None, 0.0))
+        return lease == LEASED + token and self._clock.now() < end + LINGER_MS / 1000
 
     def _put(self, key: str, data: Any, ms: int | None, meta: bytes | None = None, size: int = 0) -> None:
         size = (size or len(data)) + key.__sizeof__() + len(meta or b"") + _OVERHEAD

@@ -40,6 +40,8 @@ class Node(PerProcess):
         self.name = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
         self.timeout = float(options.get("socket_timeout") or PLAIN_TIMEOUT)
         self._size = int(options.pop("max_connections", None) or MAX_CONNECTIONS)
+        # A firewall forgets an idle connection without a word, and a call on it would hang.
+        self._max_idle = float(options.get("health_check_interval") or 60)
         self._events = events
         super().__init__()
 
@@ -69,7 +71,7 @@ class Node(PerProcess):
                     repeatable = False
                     continue
                 now = monotonic()
-                if now - line.used_at > _IDLE_CHECK and not line.is_sound():
+                if (idle := now - line.used_at) > _IDLE_CHECK and (idle > self._max_idle or not line.is_sound()):
                     self._discard(held)
                     continue
                 try:

@@ -11,9 +11,9 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import redis
-from redis.exceptions import AskError, ClusterDownError, MovedError, TryAgainError
+from redis.exceptions import AskError, ClusterDownError, MovedError, NoPermissionError, TryAgainError
 
-from ...keys import LEASE, META, OURS, companion_suffix, owner
+from ...keys import LEASE, META, OURS, companion_suffix, is_companion, owner
 from ...threads import PerProcess, Ticker, log, spawn
 from ...waiting import IO, SYNC, Signal, Slots, run
 from . import scripts
@@ -145,6 +145,9 @@ class Router(PerProcess):
         for index, reply in enumerate(replies):
             command, target = commands[index], node
             while isinstance(reply, Exception):
+                if isinstance(reply, NoPermissionError) and command[0] == "DEL" and is_companion(command[1]):
+                    reply = 0  # this user can take no lease either, and its plain calls must still work
+                    break
                 if isinstance(reply, ClusterDownError):
                     self.on_trouble()
                 redirected = isinstance(reply, AskError | TryAgainError)

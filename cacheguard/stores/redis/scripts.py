@@ -3,11 +3,14 @@
 import hashlib
 from importlib import resources
 
+from ..base import LINGER_MS
+
 TEXTS: dict[str, str] = {}
 
 
 def _load(name: str) -> str:
     text = (resources.files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
+    text = f"local LINGER = {LINGER_MS}\n{text}"
     sha = hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
     TEXTS[sha] = text
     return sha

@@ -282,8 +282,14 @@ class RedisStore(Router, Store):
                 results = [await self.call(io, first, [_PING, *commands], timeout, bool(timeout))]
             else:
                 results = await self.call_each(io, [(first, [_PING, *commands]), *work[1:]], timeout, bool(timeout))
-        except (redis.ConnectionError, redis.TimeoutError, redis.OutOfMemoryError, redis.exceptions.ClusterDownError):
-            self._owe([key for key, _ in work], certain=deletes)
+        except (
+            redis.ConnectionError,
+            redis.TimeoutError,
+            redis.OutOfMemoryError,
+            redis.exceptions.ClusterDownError,
+        ) as error:
+            # A delete that may have run must not run again on plain state: by then a lock may be somebody else's.
+            self._owe([key for key, _ in work], certain=deletes and not _may_have_run(error))
             raise
         finally:
             for key, _ in work:
@@ -344,8 +350,11 @@ class RedisStore(Router, Store):
         outage = True
         with contextlib.suppress(redis.RedisError):
             outage = bool(self.topology.primary(key).silent_for)
-        unanswered = not isinstance(error, redis.ResponseError) and not vars(error).get("not_sent")
-        return StoreDown(str(error), outage=outage, sent=unanswered)
+        return StoreDown(str(error), outage=outage, sent=_may_have_run(error))
+
+
+def _may_have_run(error: Exception) -> bool:
+    return not isinstance(error, redis.ResponseError) and not vars(error).get("not_sent")
 
 
 def _revoke(key: str) -> Command:

@@ -8,7 +8,10 @@ if token ~= '' then
   if not lease or string.sub(lease, 1, 25) ~= 'L' .. token then return 0 end
   if how ~= 'release' then
     local value = redis.pcall('GET', KEYS[1]) -- an error if it has become a set or a hash
-    if value and (type(value) ~= 'string' or redis.sha1hex(value) ~= string.sub(lease, 26, 65)) then
+    local written = value and (type(value) ~= 'string' or redis.sha1hex(value) ~= string.sub(lease, 26, 65))
+    -- A value that expires takes its meta along. One that another client deletes does not.
+    local deleted = not value and #lease >= 65 and redis.call('PTTL', KEYS[2]) ~= -2
+    if written or deleted then
       how, done = 'release', 0
     end
   end

@@ -9,20 +9,25 @@ if value then
   ttl = redis.call('PTTL', KEYS[1])
   -- Meta expires with its value. If they differ, another client has written the value since.
   if meta and (meta == 'P' or math.abs(redis.call('PTTL', KEYS[2]) - ttl) > 20) then meta = false end
-  if mode ~= 'steal' and (meta or '-') ~= ARGV[4] then return {value, ttl, meta, lease, 0} end
+  if mode ~= 'steal' and (meta or '-') ~= ARGV[4] then
+    local lapsed = lease and string.sub(lease, 1, 1) == 'L' and redis.call('PTTL', KEYS[3]) <= LINGER
+    return {value, ttl, meta, not lapsed and lease, 0}
+  end
 end
 
 local kind = lease and string.sub(lease, 1, 1)
+local left = lease and redis.call('PTTL', KEYS[3]) - (kind == 'L' and LINGER or 0) or 0
+local open = kind == 'L' and (left <= 0 or mode == 'oust' and string.sub(lease, 2, 2) == 'x')
 if mode == 'peek' or mode ~= 'steal' and
-    (kind == 'L' or kind == 'F' and mode == 'try' or kind == 'M' and not value and lease ~= ARGV[4]) then
-  if kind == 'L' and mode == 'need' and string.sub(lease, -1) ~= '!' then
+    (kind == 'L' and not open or kind == 'F' and mode == 'try' or kind == 'M' and not value and lease ~= ARGV[4]) then
+  if kind == 'L' and mode ~= 'try' and mode ~= 'peek' and string.sub(lease, -1) ~= '!' then
     redis.call('APPEND', KEYS[3], '!') -- somebody waits: announce the end
   end
-  return {value, ttl, meta, lease, lease and redis.call('PTTL', KEYS[3]) or 0}
+  return {value, ttl, meta, not open and lease, left}
 end
 
 -- The lease records which value it may replace, so that a write by any client beats the load.
-redis.call('SET', KEYS[3], 'L' .. ARGV[2] .. (value and redis.sha1hex(value) or ''), 'PX', ARGV[3])
+redis.call('SET', KEYS[3], 'L' .. ARGV[2] .. (value and redis.sha1hex(value) or ''), 'PX', ARGV[3] + LINGER)
 if kind == 'L' then redis.pcall('PUBLISH', '~cg:wake', KEYS[1]) end
 if not (value or meta or found[4]) then return 1 end -- the usual miss, in short
 return {value, ttl, meta, false, 0, 1, found[4] and redis.call('PTTL', KEYS[4]) or 0}
