@@ -25,7 +25,7 @@ from .stores.redis import RedisStore
 from .warm import Report, WarmUp
 
 
-def add_commands(parser: argparse.ArgumentParser) -> None:
+def add_commands(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParser]:
     commands = parser.add_subparsers(dest="command", required=True)
     warm = commands.add_parser("warm", help="fill the cache; without targets, those that the site registers")
     warm.add_argument("urls", nargs="*", metavar="URL")
@@ -54,6 +54,7 @@ def add_commands(parser: argparse.ArgumentParser) -> None:
     explained.add_argument("subject", metavar="KEY|URL")
     explained.add_argument("--base-url")
     commands.add_parser("doctor", help="check the Redis servers")
+    return list(commands.choices.values())
 
 
 def run_command(guard: Guard, options: dict[str, Any], out: IO[str]) -> int:

@@ -26,18 +26,19 @@ class PerProcess:
     """Holds state that a forked child must not inherit: sockets, threads, locks and leases."""
 
     def __init__(self) -> None:
-        _per_process.add(self)
+        _per_process[id(self)] = self
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         raise NotImplementedError
 
 
-_per_process: "weakref.WeakSet[PerProcess]" = weakref.WeakSet()
+# In order of creation, since the later ones rest on the earlier: a worker's id must come from its own tokens.
+_per_process: "weakref.WeakValueDictionary[int, PerProcess]" = weakref.WeakValueDictionary()
 
 
 def _after_fork() -> None:
-    for holder in list(_per_process):
+    for holder in list(_per_process.values()):
         holder._start_afresh()
 
 

@@ -49,6 +49,8 @@ class WarmSettings(NamedTuple):
     def absolute(self, url: str, base_url: str | None = None) -> str:
         """Pages are cached by host and scheme, so a path alone is not enough, and guessing would warm nothing."""
         base = (base_url or self.base_url or "").strip().rstrip("/")
+        if base and not base.startswith(("http://", "https://")):
+            raise ValueError("The base URL must start with http:// or https://.")
         if url.startswith("/") and not base:
             raise ValueError(f"{url!r} has no host. Give a whole URL, --base-url or WARM['base_url'].")
         parts = urlsplit(base + url if url.startswith("/") else url)
@@ -220,11 +222,13 @@ class WarmUp:
         headers = {"HTTP_ACCEPT": "*/*", **({"HTTP_ACCEPT_LANGUAGE": language} if language else {})}
         probe = send(self._guard.reader.host, url, Probe(lead=lead), headers)
         if probe.error or probe.status >= 400:
-            return Result(name, "failed", f"status {probe.status}" + (f": {probe.error!r}" if probe.error else ""))
+            return Result(name, "failed", probe.answer + (f": {probe.error!r}" if probe.error else ""))
         if not probe.source:
-            return Result(name, "not stored", f"it reaches no cached view (status {probe.status})")
+            return Result(name, "not stored", f"it reaches no cached view ({probe.answer})")
         if probe.reason or not probe.job:
-            return Result(name, "not stored", f"it {probe.reason}")
+            return Result(
+                name, "not stored", f"it {probe.reason}" + (f" to {probe.location}" if probe.location else "")
+            )
         return _judge(name, probe.job)
 
     def _file(self, path: Path) -> Iterator[Target]:
@@ -241,11 +245,13 @@ class WarmUp:
         seen.add(sitemap)
         if len(seen) == 1 and Path(sitemap).is_file():
             content = Path(sitemap).read_bytes()
+        elif not sitemap.startswith(("/", "http://", "https://")):
+            raise ValueError("There is no such file.")
         else:
             url = self._guard.warm_settings.absolute(sitemap, self._base_url)
             probe = send(self._guard.reader.host, url, Probe(), {})
             if probe.status != 200:
-                raise ValueError(f"{url} answers with status {probe.status}.")
+                raise ValueError(f"{url} answers with {probe.answer}.")
             content = probe.body
         root = ElementTree.fromstring(content.strip())
         for inner in root.iterfind("{*}sitemap/{*}loc"):

@@ -11,6 +11,7 @@ from django.urls import get_resolver
 from cacheguard import ConfigurationError, Guard
 from cacheguard.adapter import check_views
 
+from .class_views import policy_of
 from .host import walk_views
 from .shared import configuration, default_guard, functions, guard_of, our_aliases
 
@@ -58,6 +59,5 @@ def _undecorated(guard: Guard, names: set[str], declared: dict[str, Any]) -> lis
 
 def _decorated(patterns: Any) -> Iterator[tuple[str, Any]]:
     for name, view in walk_views(patterns):
-        handler = getattr(getattr(view, "view_class", None), "get", None)
-        if policy := getattr(view, "cacheguard_policy", None) or getattr(handler, "cacheguard_policy", None):
+        if policy := policy_of(view):
             yield name, policy

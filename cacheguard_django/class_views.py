@@ -5,6 +5,7 @@ REST framework views always take this way. Others take it for scope "user", wher
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,21 +26,49 @@ def is_rest_framework(cls: type) -> bool:
     return hasattr(cls, "perform_content_negotiation")
 
 
+def policy_of(view: Any) -> Any:
+    """What @cached_view was given, if it is on this view or on its class's handler for GET."""
+    if policy := getattr(view, "cacheguard_policy", None):
+        return policy
+    if cls := getattr(view, "view_class", None) or getattr(view, "cls", None):
+        return policy_of(getattr(cls, getattr(view, "actions", {}).get("get", "get"), None))
+    if getattr(view, "__module__", "") == "rest_framework.decorators":  # api_view's handler, around the function
+        return next(filter(None, (policy_of(cell.cell_contents) for cell in view.__closure__ or ())), None)
+    return None
+
+
+def instance_of(view: Any) -> Any:
+    """The view instance, if method_decorator has bound this to one."""
+    while view is not None and not isinstance(view, functools.partial):
+        view = getattr(view, "__wrapped__", None)
+    return getattr(getattr(view, "func", None), "__self__", None)
+
+
 class HandlerVisit(DjangoVisit):
     """What `dispatch` has worked out and left on the view instance may come from the visitor, so it is in the key."""
+
+    is_dispatch = False  # the cache is around the whole of `dispatch`, not around one handler
 
     def __init__(self, instance: Any, request: Any, handler: Callable[..., Any], args: Any, kwargs: Any) -> None:
         super().__init__(request, handler, args, kwargs)
         self._instance = instance
 
     def context(self) -> str:
-        given = getattr(self._instance, "_cacheguard_given", ())
+        view = getattr(self._own.get("resolver_match"), "func", None)
+        given = getattr(view, "view_initkwargs", None) or getattr(view, "initkwargs", {})  # as_view's arguments
         left = {
             name: value
             for name, value in vars(self._instance).items()
-            if name not in _VIEW_ATTRIBUTES and name not in given and not callable(value) and "cacheguard" not in name
+            if name not in _VIEW_ATTRIBUTES and not inspect.isroutine(value)
+            if name not in given or given[name] is not value
         }
         return f"{super().context()} {key_text(left)}"
+
+    async def obstacle(self, io: IO, scope: str) -> str | None:
+        handler = getattr(self._instance, self.method.lower(), None)
+        if not self.is_dispatch and not policy_of(handler):
+            return "is called by a handler that may still change it"
+        return await super().obstacle(io, scope)
 
 
 class RestVisit(HandlerVisit):
@@ -61,6 +90,8 @@ class RestVisit(HandlerVisit):
             return "has credentials"
         if type(self._instance).finalize_response.__module__ != "rest_framework.views":
             return "has a finalize_response that may still change it"
+        if scope == "user" and self.arguments and any(map(_checks_objects, self._instance.get_permissions())):
+            return "has object permissions"
         return await super().obstacle(io, scope)
 
     def value(self, name: str) -> str:
@@ -103,14 +134,18 @@ class RestVisit(HandlerVisit):
         return fallback(self._rest, *self._args, **self.arguments)
 
 
-def handler_visit(instance: Any, request: Any, handler: Callable[..., Any], args: Any, kwargs: Any) -> DjangoVisit:
+def _checks_objects(permission: Any) -> bool:
+    return not type(permission).has_object_permission.__qualname__.startswith("BasePermission.")
+
+
+def handler_visit(instance: Any, request: Any, handler: Callable[..., Any], args: Any, kwargs: Any) -> HandlerVisit:
     return (RestVisit if hasattr(request, "accepted_renderer") else HandlerVisit)(
         instance, request, handler, args, kwargs
     )
 
 
-def hook_handler(cls: Any, wrap: Callable[[Any, Callable[..., Any], Any], Callable[..., Any]]) -> None:
-    """Make the class wrap its GET handler for each request that carries a pending policy. It is otherwise unchanged."""
+def hook_dispatch(cls: Any, wrap_handlers: Callable[[Any, Any], None]) -> None:
+    """Make the class wrap its handlers for each request that carries a pending policy. It is otherwise unchanged."""
     if "_cacheguard_hooked" in vars(cls):
         return
     original = cls.dispatch
@@ -118,10 +153,7 @@ def hook_handler(cls: Any, wrap: Callable[[Any, Callable[..., Any], Any], Callab
     @functools.wraps(original)
     def dispatch(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
         if pending := vars(request).pop("_cacheguard_pending", None):
-            cached, self._cacheguard_given = pending  # as_view's arguments are the same for every request
-            for method in ("get", "head"):
-                if hasattr(self, method):
-                    setattr(self, method, wrap(self, getattr(self, method), cached))
+            wrap_handlers(self, pending)
         return original(self, request, *args, **kwargs)
 
     cls.dispatch, cls._cacheguard_hooked = dispatch, True

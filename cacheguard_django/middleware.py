@@ -13,6 +13,7 @@ from django.core.handlers.base import BaseHandler
 from cacheguard import Unavailable
 from cacheguard.adapter import refusal_page
 
+from .class_views import policy_of
 from .scope import current_request
 from .shared import default_guard
 from .views import wrap
@@ -32,16 +33,24 @@ class CacheGuardMiddleware:
             raise ImproperlyConfigured("CacheGuardMiddleware must be the last entry of MIDDLEWARE.")
         # The handler passes each view through make_view_atomic just before it calls it. A cache there stands where a
         # decorator would: after every process_view check, and inside process_exception.
-        make_atomic = handler.make_view_atomic
-        handler.make_view_atomic = lambda view: self._cached(view, make_atomic)
+        self._make_atomic = handler.make_view_atomic
+        self._around_transaction = functools.lru_cache(4096)(self._wrap)
+        handler.make_view_atomic = self._cached
 
-    @staticmethod
-    def _cached(view: Any, make_atomic: Callable[[Any], Any]) -> Any:
+    def _cached(self, view: Any) -> Any:
+        if getattr(view, "cacheguard_rewrap", (None,))[0] is view:
+            return self._around_transaction(view)
         # Without settings there is nothing to cache, and the site may be on another backend.
-        if not hasattr(view, "cacheguard_policy") and getattr(settings, "CACHEGUARD", None):
+        if getattr(settings, "CACHEGUARD", None) and not policy_of(view):
             if default_guard().pages.view(current_request.get().resolver_match.view_name):
-                view = _wrapped(view)
-        return make_atomic(view)
+                return self._around_transaction(view)
+        return self._make_atomic(view)
+
+    def _wrap(self, view: Any) -> Any:
+        """ATOMIC_REQUESTS goes inside the cache, or a hit would need the database."""
+        if hasattr(view, "cacheguard_rewrap"):
+            return view.cacheguard_rewrap[1](self._make_atomic)
+        return wrap(self._make_atomic(view))
 
     def __call__(self, request: Any) -> Any:
         if self._is_async:
@@ -67,6 +76,3 @@ def _labelled(request: Any, response: Any) -> Any:
     if status := vars(request).get("_cacheguard_status"):
         response["Cache-Status"] = status
     return response
-
-
-_wrapped = functools.lru_cache(maxsize=4096)(wrap)

@@ -9,7 +9,7 @@ from asgiref.sync import iscoroutinefunction
 from cacheguard import Policy
 from cacheguard.adapter import ASYNC, IO, SYNC, run
 
-from .class_views import handler_visit, hook_handler, is_rest_framework
+from .class_views import handler_visit, hook_dispatch, instance_of, is_rest_framework
 from .scope import current_request
 from .shared import default_guard, ties
 from .visit import DjangoVisit
@@ -38,6 +38,7 @@ def cached_view(policy: Any = None, *, models: Any = (), **fields: Any) -> Any:
 def wrap(view: Any, spec: Any = None, fields: dict[str, Any] | None = None, model_tags: tuple[str, ...] = ()) -> Any:
     """`fields` is None for a view without a decorator, which only VIEWS can give a policy."""
     view_class = getattr(view, "view_class", None) or getattr(view, "cls", None)
+    bound_to = instance_of(view)
 
     async def serve(io: IO, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         is_method = not hasattr(args[0], "META")
@@ -50,19 +51,23 @@ def wrap(view: Any, spec: Any = None, fields: dict[str, Any] | None = None, mode
         cached = None if "_cacheguard" in own else pages.view(name, spec, fields, model_tags)
         if cached is None:
             return await io.result(view(*args, **kwargs))
-        if view_class and (cached.policy.scope == "user" or is_rest_framework(view_class)):
-            hook_handler(view_class, _wrap_handler)
-            own["_cacheguard_pending"] = (
-                cached,
-                getattr(view, "view_initkwargs", None) or getattr(view, "initkwargs", ()),
-            )
+        instance = args[0] if is_method else bound_to
+        dispatches = instance is not None and view.__name__ == "dispatch"
+        cls = type(instance) if dispatches else view_class
+        if cls and (cached.policy.scope == "user" or is_rest_framework(cls)):
+            if dispatches:
+                _wrap_handlers(instance, cached)
+            else:
+                hook_dispatch(cls, _wrap_handlers)
+                own["_cacheguard_pending"] = cached
             return await io.result(view(*args, **kwargs))
-        if is_method:
-            visit = handler_visit(args[0], request, functools.partial(view, args[0]), args[2:], kwargs)
-        elif request is not django_request:
-            visit = handler_visit(request.parser_context["view"], request, view, args[1:], kwargs)
-        else:
-            visit = DjangoVisit(request, view, args[1:], kwargs)
+        if instance is None and request is not django_request:
+            instance = request.parser_context["view"]
+        if instance is None:
+            return await _serve(io, cached, DjangoVisit(request, view, args[1:], kwargs))
+        handler = functools.partial(view, instance) if is_method else view
+        visit = handler_visit(instance, request, handler, args[1 + is_method :], kwargs)
+        visit.is_dispatch = dispatches
         return await _serve(io, cached, visit)
 
     def sync_view(*args: Any, **kwargs: Any) -> Any:
@@ -73,6 +78,8 @@ def wrap(view: Any, spec: Any = None, fields: dict[str, Any] | None = None, mode
 
     wrapper: Any = functools.wraps(view)(async_view if iscoroutinefunction(view) else sync_view)
     wrapper.cacheguard_policy = (spec, fields)
+    # Outer decorators copy attributes, so this one names the function that it belongs to.
+    wrapper.cacheguard_rewrap = (wrapper, lambda decorate: wrap(decorate(view), spec, fields, model_tags))
     return wrapper
 
 
@@ -86,6 +93,12 @@ async def _serve(io: IO, cached: Any, visit: DjangoVisit) -> Any:
         current_request.reset(outer)
 
 
+def _wrap_handlers(instance: Any, cached: Any) -> None:
+    for method in ("get", "head"):
+        if hasattr(instance, method):
+            setattr(instance, method, _wrap_handler(instance, getattr(instance, method), cached))
+
+
 def _wrap_handler(instance: Any, handler: Callable[..., Any], cached: Any) -> Callable[..., Any]:
     def sync_handler(request: Any, *args: Any, **kwargs: Any) -> Any:
         return run(_serve(SYNC, cached, handler_visit(instance, request, handler, args, kwargs)))
@@ -93,4 +106,6 @@ def _wrap_handler(instance: Any, handler: Callable[..., Any], cached: Any) -> Ca
     async def async_handler(request: Any, *args: Any, **kwargs: Any) -> Any:
         return await _serve(ASYNC, cached, handler_visit(instance, request, handler, args, kwargs))
 
-    return functools.wraps(handler)(async_handler if iscoroutinefunction(handler) else sync_handler)
+    wrapper: Any = functools.wraps(handler)(async_handler if iscoroutinefunction(handler) else sync_handler)
+    wrapper.cacheguard_policy = cached
+    return wrapper

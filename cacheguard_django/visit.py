@@ -23,6 +23,14 @@ _KNOWN = frozenset({
     "_stream", "_read_started", "_upload_handlers", "_encoding", "_cached_user", "_acached_user", "_cacheguard",
     "_cacheguard_pending", "csrf_processing_done", "_dont_enforce_csrf_checks", "_cache_update_cache", "current_app",
 })  # fmt: skip
+_AUTH_DECORATORS = "django.contrib.auth.decorators"
+_HARMLESS_DECORATORS = (_AUTH_DECORATORS, "django.views.decorators.", "django.utils.", "contextlib")
+# What Django's and REST framework's own responses hold. A hit needs none of it.
+_RESPONSE_OWN = frozenset({
+    "headers", "cookies", "closed", "status_code", "text", "_charset", "_container", "_handler_class", "_reason_phrase",
+    "_resource_closers", "template_name", "context_data", "using", "_request", "_post_render_callbacks", "_is_rendered",
+    "data", "exception", "content_type", "accepted_renderer", "accepted_media_type", "renderer_context",
+})  # fmt: skip
 _DERIVED_FROM_HEADERS = ("accepted_types", "accepted_types_by_precedence")
 
 
@@ -35,10 +43,13 @@ class DjangoVisit(Visit):
         self._own = vars(request)  # reading through this is not seen by the watch
 
     def context(self) -> str:
-        match, text = self._own.get("resolver_match"), f"{get_language()} {get_current_timezone_name()}"
-        if match and self._args == match.args and self.arguments == match.kwargs:
+        text, match = f"{get_language()} {get_current_timezone_name()}", self._own.get("resolver_match")
+        if not self._args and not self.arguments:
             return text
-        return f"{text} {key_text((self._args, self.arguments))}"
+        # Decorators and process_view hooks can add to what the URL gave.
+        given = {**match.captured_kwargs, **match.extra_kwargs} if match else {}
+        added = {name: value for name, value in self.arguments.items() if name not in given or given[name] is not value}
+        return f"{text} {key_text((self._args, added))}" if self._args or added else text
 
     def language(self) -> str | None:
         return get_language()
@@ -67,26 +78,34 @@ class DjangoVisit(Visit):
     async def obstacle(self, io: IO, scope: str) -> str | None:
         if scope != "user":
             return None
-        return await sync_to_async(self._inner_checks)() if io.is_async else self._inner_checks()
+        passes = await sync_to_async(self._passes_checks)() if io.is_async else self._passes_checks()
+        return None if passes else "fails a check inside the cache"
 
-    def _inner_checks(self) -> str | None:
-        """A hit would skip the decorators between us and the view. Django's own checks can be run from here."""
+    def _inner_decorators(self) -> Iterator[tuple[str, dict[str, Any]]]:
+        """The module and the closure of each wrapper between us and the view."""
         view: Any = getattr(self._view, "func", self._view)
         while hasattr(view, "__wrapped__"):
-            code = getattr(view, "__code__", None)
-            if (
-                code
-                and "test_func" in code.co_freevars
-                and view.__globals__["__name__"] == "django.contrib.auth.decorators"
-            ):
-                passes = view.__closure__[code.co_freevars.index("test_func")].cell_contents
-                passes = async_to_sync(passes) if iscoroutinefunction(passes) else passes
-                if not passes(self.request.user):
-                    return "fails a check inside the cache"
-            elif not code or not view.__globals__["__name__"].startswith(("django.views.decorators.", "django.utils.")):
-                return "has a decorator inside the cache"
+            if code := getattr(view, "__code__", None):
+                yield view.__globals__["__name__"], dict(zip(code.co_freevars, view.__closure__ or (), strict=True))
+            elif not isinstance(view, functools.partial):
+                yield type(view).__module__, {}
             view = view.__wrapped__
-        return None
+
+    def has_inner_decorator(self) -> bool:
+        # method_decorator's wrapper, which holds "decorators", hides what it applies.
+        return any(
+            not module.startswith(_HARMLESS_DECORATORS) or "decorators" in closure
+            for module, closure in self._inner_decorators()
+        )
+
+    def _passes_checks(self) -> bool:
+        """A hit would skip login_required and its kin, so their tests are run from here."""
+        for module, closure in self._inner_decorators():
+            if module == _AUTH_DECORATORS and "test_func" in closure:
+                test = closure["test_func"].cell_contents
+                if not (async_to_sync(test) if iscoroutinefunction(test) else test)(self.request.user):
+                    return False
+        return True
 
     def value(self, name: str) -> str:
         kind, _, part = name.partition(":")
@@ -100,7 +119,7 @@ class DjangoVisit(Visit):
             session = self._own.get("session")
             if session is None or not (self._has_session() or session.modified):
                 return ""
-            return key_text(dict(session.items()))
+            return f"{session.session_key} {key_text(dict(session.items()))}"
         if kind == "messages":
             return str(len(self._own.get("_messages", ())))
         user = self._user()
@@ -136,7 +155,8 @@ class DjangoVisit(Visit):
             return Rendered(getattr(response, "status_code", 500), (), b"" if reads.refusal else None)
         if response.cookies:
             reads.refuse("sets a cookie")
-        return Rendered(response.status_code, list(response.items()), response.content)
+        attributes = {name: value for name, value in vars(response).items() if name not in _RESPONSE_OWN}
+        return Rendered(response.status_code, list(response.items()), response.content, attributes=attributes)
 
     async def _finish(self, io: IO, response: Any, reads: Reads) -> Any:
         if _template_middleware(tuple(settings.MIDDLEWARE)):
@@ -183,9 +203,8 @@ class DjangoVisit(Visit):
             return SimpleLazyObject(use)  # context processors fetch these for every template, used or not
 
         async def auser() -> Any:
-            user = await own["auser"]()
-            bool(substitutes["user"])
-            return user
+            user = substitutes["user"]
+            return await sync_to_async(_unwrapped)(user) if self._has_session() else _unwrapped(user)
 
         meta = reads.environ(self.environ, covered, written)
         substitutes: dict[str, Any] = {
@@ -261,6 +280,8 @@ def to_response(page: Page, status: str = "") -> Any:
     response.headers._store = stored = {header[0].lower(): header for header in page.headers}
     if status:
         stored["cache-status"] = ("Cache-Status", status)
+    if page.attributes:
+        page.restore_attributes(response)
     return response
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from flask import after_this_request
 from flask.globals import _cv_app
 from werkzeug.exceptions import HTTPException, NotFound
+from werkzeug.local import LocalProxy
 from werkzeug.utils import cached_property
 
 from cacheguard.adapter import IO, Headers, Page, Reads, Rendered, Visit, fingerprint, key_text, watching
@@ -21,6 +22,8 @@ _KNOWN = frozenset({
 _FROM_THE_URL = frozenset(
     {"args", "base_url", "full_path", "host", "host_url", "root_url", "url", "url_root", "stream"}
 )
+_GUEST_SESSION = frozenset({"_permanent", "_fresh"})  # what Flask and Flask-Login leave in a guest's session
+_RESPONSE_OWN = frozenset({"headers", "response", "direct_passthrough", "_status", "_status_code", "_on_close"})
 _USERS = ("user", "_login_user")  # in `g`
 
 
@@ -43,15 +46,21 @@ class FlaskVisit(Visit):
         )  # reading through these is not seen by the watch
 
     def context(self) -> str:
+        if not self._args and not self.arguments:
+            return ""
         args = self._args
         if args and hasattr(args[0], "dispatch_request"):  # a MethodView's self: what counts is what was left on it
             args = (vars(args[0]), *args[1:])
-        return "" if not any(args) and self.arguments == self._request.view_args else key_text((args, self.arguments))
+        # Hooks and decorators can add to what the URL gave, and nothing tells which is which.
+        defaults = getattr(self._request.url_rule, "defaults", None) or {}
+        given = [(name, value) for name, value in self.arguments.items() if defaults.get(name, self) is not value]
+        return key_text((args, given))
 
     def is_identified(self) -> bool:
-        name = self._app.session_interface.get_cookie_name(self._app)
-        has_cookie = "HTTP_COOKIE" in self.environ and name in self._request.cookies
-        return has_cookie or bool(self._session) or self._user() is not None
+        return bool(self._session and self._session.keys() - _GUEST_SESSION) or self._user() is not None
+
+    def has_inner_decorator(self) -> bool:
+        return hasattr(self._view, "__wrapped__")
 
     def _user(self) -> Any:
         if hasattr(self._app, "login_manager") or "user" in self._globals:
@@ -71,8 +80,7 @@ class FlaskVisit(Visit):
     async def obstacle(self, io: IO, scope: str) -> str | None:
         if self._context.flashes:
             return "has flashed messages"
-        if scope == "user" and hasattr(self._view, "__wrapped__"):  # it may be a check, which a hit would skip
-            return "has a decorator inside the cache"
+        self._is_public = scope == "public"
         # Flask-Login reads the address and the browser while it finds the user. Those reads are not the view's.
         self._user()
         return None
@@ -87,6 +95,8 @@ class FlaskVisit(Visit):
             return key_text(dict(self._session))
         if kind == "user":
             return repr([fingerprint(self._globals.get(each)) for each in _USERS])
+        if part == "_flask_babel":  # Flask-Babel's choices so far
+            return repr([str(getattr(self._globals.get(part), each, "")) for each in ("babel_locale", "babel_tzinfo")])
         found = self._globals if kind == "g" else self._own
         return key_text(found[part]) if part in found else "absent"
 
@@ -105,7 +115,9 @@ class FlaskVisit(Visit):
                     raise
                 return Rendered(404, (), error.description.encode(errors="replace"), "404")
         streams = response.direct_passthrough or not response.is_sequence
-        return Rendered(response.status_code, list(response.headers), None if streams else response.get_data())
+        attributes = {name: value for name, value in vars(response).items() if name not in _RESPONSE_OWN}
+        body = None if streams else response.get_data()
+        return Rendered(response.status_code, list(response.headers), body, attributes=attributes)
 
     def is_refusal(self, error: Exception) -> bool:
         return isinstance(error, HTTPException) and (error.code or 0) < 500
@@ -116,8 +128,10 @@ class FlaskVisit(Visit):
         accessed, modified, hooks = session.accessed, session.modified, len(context._after_request_functions)
         before = dict(session)
         session.accessed = session.modified = False
+        by_id = {"sid": (lambda: reads.refuse("reads the session id"),)}  # of a server-side session
         try:
-            yield
+            with watching(session, lambda name: None, by_id) if hasattr(session, "sid") else contextlib.nullcontext():
+                yield
         finally:
             if session.accessed:
                 reads.note("session")
@@ -135,6 +149,8 @@ class FlaskVisit(Visit):
         target, before = _cv_app.get().g, set(self._globals)
 
         def on_read(name: str) -> None:
+            if name == "_login_user" and name in substitutes:
+                return
             if name in _USERS:
                 reads.note("user")
             elif name in before or name not in self._globals:  # not what the view put there itself
@@ -142,12 +158,19 @@ class FlaskVisit(Visit):
 
         def keyed(method: Any) -> Any:
             def read(name: str, *args: Any, **kwargs: Any) -> Any:
-                on_read(name)
+                reads.note("user") if name in _USERS else on_read(name)
                 return method(name, *args, **kwargs)
 
             return read
 
         substitutes = {name: keyed(getattr(target, name)) for name in ("get", "pop", "setdefault")}
+        if self._is_public and "_login_user" in before:
+            # Flask-Login fetches the user for every template. Only a use of it should keep a public page out.
+            def use() -> Any:
+                reads.note("user")
+                return self._globals["_login_user"]
+
+            substitutes["_login_user"] = LocalProxy(use)
         try:
             with watching(target, on_read, substitutes):
                 yield
@@ -201,6 +224,8 @@ def to_response(app: Any, page: Page, status: str = "") -> Any:
     response.response = [page.body]
     # These headers came out of a response or from the core, so they need not be checked again.
     response.headers._list = [*page.headers, ("Cache-Status", status)] if status else list(page.headers)
+    if page.attributes:
+        page.restore_attributes(response)
     return response
 
 

@@ -7,7 +7,8 @@ import pytest
 from django.contrib.auth.decorators import login_required, permission_required, user_passes_test
 from django.contrib.auth.mixins import UserPassesTestMixin
 from django.contrib.auth.models import Permission, User
-from django.http import HttpResponse
+from django.db import connection
+from django.http import HttpResponse, JsonResponse
 from django.middleware.csrf import get_token
 from django.template import engines
 from django.template.response import TemplateResponse
@@ -16,6 +17,7 @@ from django.utils import timezone, translation
 from django.utils.decorators import method_decorator
 from django.utils.deprecation import MiddlewareMixin
 from django.views import View
+from django.views.decorators.clickjacking import xframe_options_exempt
 from django.views.decorators.csrf import csrf_protect
 from rest_framework import authentication, exceptions, permissions, viewsets
 from rest_framework.decorators import api_view
@@ -90,6 +92,7 @@ def view_kinds():
         **{f"{name}, in VIEWS": ("named", view) for name, view in bare.items()},
         "decorated class": ("page", cached_view(type("Decorated", (Plain,), {})).as_view()),
         "dispatch": ("named", method_decorator(cached_view(5), "dispatch")(type("Wrapped", (Plain,), {})).as_view()),
+        "rest dispatch": ("page", method_decorator(cached_view(5), "dispatch")(type("Wrapped", (Rest,), {})).as_view()),
         "method": ("page", OnMethod.as_view()),
         "rest method": ("page", RestOnMethod.as_view()),
         "inside api_view": ("page", api_view()(cached_view(lambda request: Response("page")))),
@@ -284,3 +287,108 @@ def test_other_middleware_still_changes_templates_and_handles_errors(route, sett
 def test_arguments_that_an_outer_decorator_injects_are_part_of_the_key():
     view = cached_view(lambda request, tenant: HttpResponse(tenant))
     assert [view(RequestFactory().get("/"), tenant).content for tenant in "aba"] == [b"a", b"b", b"a"]
+
+
+def test_what_dispatch_or_a_hook_hands_to_the_handler_is_part_of_the_key(route, settings):
+    @method_decorator(cached_view(60), name="get")
+    class Prices(View):
+        tenant = None
+
+        def dispatch(self, request):
+            self.tenant = request.headers["X-Name"]
+            return super().dispatch(request)
+
+        def get(self, request):
+            return HttpResponse(self.tenant)
+
+    settings.MIDDLEWARE = [f"{__name__}.Injecting", *settings.MIDDLEWARE]
+    route("page", Prices.as_view(tenant="nobody"))
+    route("injected", cached_view(lambda request, name: HttpResponse(name)))
+    for path in ("/page", "/injected"):
+        responses = [Client().get(path, headers={"X-Name": name}) for name in "aba"]
+        assert [response.content for response in responses] == [b"a", b"b", b"a"] and responses[2][
+            "Cache-Status"
+        ] == HIT
+
+
+class Injecting(MiddlewareMixin):
+    def process_view(self, request, view, args, kwargs):
+        if request.path == "/injected":
+            kwargs["name"] = request.headers["X-Name"]
+
+
+def test_views_in_settings_keep_what_a_decorator_on_the_handler_declares(route):
+    class Tuned(View):
+        @cached_view(vary=["X-Name"])
+        def get(self, request):
+            return HttpResponse()
+
+    route("page", Tuned.as_view(), "named")
+    route("rest", api_view()(cached_view(vary=["X-Name"])(lambda request: Response())), "named2")
+    for path in ("/page", "/rest"):
+        assert [status(path=path, headers={"X-Name": name}) for name in "aba"] == [STORED, STORED, HIT]
+
+
+def test_two_sessions_with_equal_contents_do_not_share_a_page_that_reads_the_session(route, settings):
+    settings.SESSION_ENGINE = "django.contrib.sessions.backends.db"
+    route("page", lambda request: HttpResponse(request.session.session_key), "per-user")
+    for client in (Client(), Client()):
+        client.get("/remember?name=same")
+        assert client.get("/page").content.decode() == client.cookies["sessionid"].value
+
+
+def test_checks_that_cannot_be_run_from_outside_keep_a_users_page_out(route):
+    class Owner(permissions.BasePermission):
+        def has_object_permission(self, request, view, thing):
+            return True
+
+    class Detail(APIView):
+        permission_classes = [Owner]
+
+        def get(self, request, pk):
+            return Response()
+
+    @method_decorator(user_passes_test(bool), name="get")
+    class Checked(View):
+        def get(self, request):
+            return HttpResponse()
+
+    route("page", Checked.as_view(), "per-user")
+    route("thing/<int:pk>", Detail.as_view(), "per-user2")
+    assert "decorator inside" in status(member("a")) and "object permissions" in status(member("a"), "/thing/1")
+
+
+def test_a_subclass_can_edit_what_a_cached_handler_returns(route):
+    class Base(APIView):
+        @cached_view
+        def get(self, request):
+            return Response({"a": 1})
+
+    class Extended(Base):
+        def get(self, request):
+            response = super().get(request)
+            response.data["b"] = 2
+            return response
+
+    route("page", Extended.as_view())
+    assert [Client().get("/page").json() for _ in range(2)] == [{"a": 1, "b": 2}] * 2
+
+
+def test_a_hit_keeps_what_decorators_tell_middleware_and_cookies_are_a_real_dict(route, settings):
+    settings.MIDDLEWARE = ["django.middleware.clickjacking.XFrameOptionsMiddleware", *settings.MIDDLEWARE]
+    route("page", cached_view(xframe_options_exempt(lambda request: JsonResponse(request.COOKIES))))
+    responses = [Client().get("/page", headers={"Cookie": cookie}) for cookie in ("", "a=1", "a=1")]
+    assert [response.json() for response in responses] == [{}, {"a": "1"}, {"a": "1"}]
+    assert responses[2]["Cache-Status"] == HIT and "X-Frame-Options" not in responses[2]
+
+
+@pytest.mark.parametrize("name", ["page", "named"])
+def test_with_atomic_requests_a_hit_needs_no_database(route, monkeypatch, django_assert_num_queries, name):
+    def view(request):
+        return HttpResponse(str(connection.in_atomic_block))
+
+    monkeypatch.setitem(connection.settings_dict, "ATOMIC_REQUESTS", True)
+    route("page", cached_view(view) if name == "page" else view, name)
+    assert Client().get("/page").content == Client().post("/page").content == b"True"
+    with django_assert_num_queries(0):
+        assert status() == HIT

@@ -1,5 +1,8 @@
 """The Flask extension."""
 
+import functools
+import secrets
+
 import flask
 import flask_caching
 import flask_login
@@ -183,6 +186,8 @@ def test_flask_login(make_app):
         return flask.render_template_string("{{ current_user.role or 'Log in' }}")
 
     app.add_url_rule("/page", "page", cached_view(hello))
+    app.add_url_rule("/public", "public", cached_view(scope="public")(lambda: flask.render_template_string("same")))
+    app.add_url_rule("/not-public", "not-public", cached_view(scope="public")(hello))
     app.add_url_rule("/mine", "mine", flask_login.login_required(cached_view("per_user")(hello)))
     app.add_url_rule("/inside-out", "inside-out", cached_view("per_user")(flask_login.login_required(hello)))
 
@@ -195,6 +200,8 @@ def test_flask_login(make_app):
     assert [get("/page", User_Agent=agent) for agent in "xy"] == [("Log in", STORED), ("Log in", HIT)]
     assert get("/page", X_Key="a")[0] == "admin"
     assert [get("/mine", X_Key=key) for key in "aab"] == [("admin", STORED), ("admin", HIT), ("guest", STORED)]
+    assert [get("/public", X_Key=key)[1] for key in "ab"] == [STORED, HIT]
+    assert [get("/not-public", X_Key=key)[0] for key in "ab"] == ["admin", "guest"]
     roles["a"] = "demoted"
     assert get("/mine", X_Key="a")[0] == "demoted" and "decorator inside" in get("/inside-out", X_Key="a")[1]
 
@@ -209,3 +216,44 @@ def test_a_cookie_set_by_after_this_request_keeps_the_page_out(make_app):
         return "page"
 
     assert all("a=b" in app.test_client().get("/page").headers["Set-Cookie"] for _ in range(2))
+
+
+def test_hooks_that_inject_arguments_or_make_sessions_permanent(make_app):
+    app = make_app()
+    app.add_url_rule("/page", "page", cached_view(lambda name: name))
+
+    @app.before_request
+    def before():
+        flask.session.permanent = True
+        flask.request.view_args["name"] = flask.request.headers["X-Name"]
+
+    client = app.test_client()
+    responses = [client.get("/page", headers={"X-Name": name}) for name in "aba"]
+    assert [response.text for response in responses] == list("aba") and responses[2].headers["Cache-Status"] == HIT
+
+
+def test_a_page_that_reads_a_server_side_sessions_id_is_not_stored(make_app):
+    class Session(flask.sessions.SecureCookieSession):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.sid = secrets.token_hex()
+
+    app = make_app()
+    app.session_interface = type(
+        "Interface", (flask.sessions.SecureCookieSessionInterface,), {"session_class": Session}
+    )()
+    app.add_url_rule("/page", "page", cached_view(lambda: flask.session.sid))
+    assert app.test_client().get("/page").text != app.test_client().get("/page").text
+
+
+def test_a_revoked_key_is_refused_by_a_decorator_inside_the_cache(make_app):
+    app, keys = make_app(VIEWS={"page": 60}), {"k"}
+
+    @app.get("/page", endpoint="page")
+    @functools.wraps(print)
+    def checked():
+        return "secret" if flask.request.headers.get("X-Key") in keys else ("", 401)
+
+    assert app.test_client().get("/page", headers={"X-Key": "k"}).text == "secret"
+    keys.clear()
+    assert app.test_client().get("/page", headers={"X-Key": "k"}).status_code == 401

@@ -173,6 +173,19 @@ print(guard.get_or_load("k", lambda: "v3"))
     assert run_script(program, server.url).split() == ["True", "v2", "v2"]
 
 
+def test_forked_workers_report_under_ids_of_their_own(server):
+    program = """
+import os, sys, cacheguard
+guards = [cacheguard.Guard(sys.argv[1]) for _ in range(20)]
+for _ in range(2):
+    if os.fork() == 0:
+        print(*(guard.monitor._id for guard in guards), flush=True)
+        os._exit(0)
+    os.wait()
+"""
+    assert len(set(run_script(program, server.url).split())) == 40
+
+
 def test_a_script_exits_at_once_with_a_refresh_running(server):
     program = """
 import sys, time, cacheguard, cacheguard.testing

@@ -25,13 +25,8 @@ from .web import WebServer
 def test_200_requests_to_a_cold_page_render_it_once(server, make_guard, framework, kind, path):
     watcher = make_guard(server.url, prefix="" if framework == "django" else "cacheguard:site:")
     with WebServer(framework, kind, server.url) as site:
-        until(
-            lambda: (
-                [site.receive(each) for each in [site.send("/item/1") for _ in range(20)]]
-                and len(watcher.stats()["workers"]) > 1
-            ),
-            60,
-        )
+        booted = 1 if kind == "uvicorn" else 4
+        until(lambda: site.crowd(["/item/1"] * 200) and len(watcher.stats()["workers"]) >= booted, 60, 0.2)
         crowd = [site.send(path) for _ in range(200)]
         if path in ("/slow/page", "/slow/fragment"):  # these wait 2 s at most, and counts take a second to arrive
             until(lambda: any(server.client.get(key).endswith(b"!") for key in server.client.keys("~cg:l{*")))
@@ -55,10 +50,14 @@ def test_a_lease_that_no_set_follows_ends_with_an_asgi_request(server):
 def test_the_counts_from_4_workers_equal_what_was_sent(server, make_guard):
     watcher = make_guard(server.url)
     with WebServer("django", "threads", server.url) as site:
-        sent = 0
-        while len(watcher.stats()["workers"]) < 4:
-            assert {site.receive(each).status for each in [site.send(f"/item/{n % 10}") for n in range(100)]} == {200}
-            sent += 100
+        responses = []
+
+        def all_four_have_served():
+            responses.extend(site.crowd([f"/item/{n % 10}" for n in range(200)]))
+            return len(watcher.stats()["workers"]) == 4
+
+        until(all_four_have_served, 60, 0.1)
+        sent = len(responses)
         until(lambda: watcher.stats()["counts"]["reads"] >= sent, pause=0.1)
         counts = watcher.stats()["counts"]
         assert (counts["reads"], counts["loads"]) == (sent, 10) and counts["local_hits"] > 0

@@ -35,7 +35,9 @@ class WebServer(Process):
                 workers,
             ]
         else:
-            model = ["-k", "gevent"] if kind == "gevent" else ["--threads", 200, "--preload"]
+            # No worker takes more than 60 requests, so a crowd of 200 spreads over all four.
+            model = ["-k", "gevent"] if kind == "gevent" else ["--threads", 60, "--preload"]
+            model += ["--worker-connections", 60, "--no-control-socket"]
             command = ["gunicorn", APPS[framework], "-b", f"127.0.0.1:{port}", "-w", workers, *model]
         super().__init__([sys.executable, "-m", *command], port, site_environment(redis_url, **settings))
         self.url = f"http://127.0.0.1:{port}"
@@ -51,6 +53,15 @@ class WebServer(Process):
         response.text = response.read().decode()
         connection.close()
         return response
+
+    def crowd(self, paths):
+        """Open all connections first, so that one quick worker cannot answer them all."""
+        connections = [http.client.HTTPConnection("127.0.0.1", self.port, timeout=60) for _ in paths]
+        for connection in connections:
+            connection.connect()
+        for connection, path in zip(connections, paths, strict=True):
+            connection.request("GET", path, headers={"Host": "shop.test"})
+        return [self.receive(connection) for connection in connections]
 
     def get(self, path, **headers):
         return self.receive(self.send(path, **headers))

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
@@ -29,6 +29,7 @@ class Rendered(NamedTuple):
     headers: Headers
     body: bytes | None  # None: a stream or a file, which stays unread
     raised: str = ""  # the view raised this kind of "not found"; the body is its message
+    attributes: Mapping[str, Any] = {}  # that the view put on it for middleware, such as xframe_options_exempt
 
 
 class Page(NamedTuple):
@@ -39,6 +40,10 @@ class Page(NamedTuple):
     reads: tuple[str, ...] = ()  # what its render read of the request
     agreed: str = ""  # a digest of the values that it saw there
     raised: str = ""
+    attributes: str = ""  # as JSON
+
+    def restore_attributes(self, response: Any) -> None:
+        vars(response).update(json.loads(self.attributes))
 
 
 Page.cacheguard_immutable = True  # type: ignore[attr-defined]
@@ -48,15 +53,15 @@ class PageCodec:
     """A line of JSON, and then the body as it is."""
 
     def dumps(self, page: Page) -> bytes:
-        head = [_FORMAT, page.status, page.headers, page.etag, page.reads, page.agreed, page.raised]
+        head = [_FORMAT, page.status, page.headers, page.etag, page.reads, page.agreed, page.raised, page.attributes]
         return json.dumps(head).encode() + b"\n" + page.body
 
     def loads(self, data: bytes) -> Page:
         head, _, body = data.partition(b"\n")
-        version, status, headers, etag, reads, agreed, raised = json.loads(head)
+        version, status, headers, etag, reads, agreed, raised, attributes = json.loads(head)
         if version != _FORMAT:
             raise ValueError(f"page format {version}")
-        return Page(status, tuple(map(tuple, headers)), body, etag, tuple(reads), agreed, raised)
+        return Page(status, tuple(map(tuple, headers)), body, etag, tuple(reads), agreed, raised, attributes)
 
 
 def why_not_stored(rendered: Rendered, reads: Reads, policy: Policy) -> str | None:
@@ -81,6 +86,10 @@ def why_not_stored(rendered: Rendered, reads: Reads, policy: Policy) -> str | No
                 reads.note(f"env:{environ_name(varied)}")
     if policy.scope == "public" and (personal := sorted(VISITOR & reads.values.keys())):
         return f"reads the {personal[0]}"
+    try:
+        json.dumps(rendered.attributes)
+    except (TypeError, ValueError):
+        return f"has response attributes that cannot be kept: {' '.join(rendered.attributes)}"
     return reads.refusal
 
 
@@ -98,7 +107,16 @@ def to_page(rendered: Rendered, reads: Reads, policy: Policy) -> Page:
         headers.append(("ETag", etag))
     names = tuple(sorted(reads.values))
     agreed = agreement([reads.values[name] for name in names])
-    return Page(rendered.status, tuple(headers), rendered.body, etag, names, agreed, rendered.raised)
+    return Page(
+        rendered.status,
+        tuple(headers),
+        rendered.body,
+        etag,
+        names,
+        agreed,
+        rendered.raised,
+        json.dumps(rendered.attributes) if rendered.attributes else "",
+    )
 
 
 def private(headers: Headers) -> list[tuple[str, str]]:

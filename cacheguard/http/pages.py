@@ -172,6 +172,8 @@ def _why_around(policy: Policy, visit: Visit, user: str | None) -> str | None:
         return "has a body"
     if user is None and ("HTTP_AUTHORIZATION" in environ or environ.get("REMOTE_USER")):
         return "has credentials"
+    if policy.scope == "user" and visit.has_inner_decorator():
+        return "has a decorator inside the cache"
     if policy.scope == "anonymous" and visit.is_identified():
         return "has a session or a user"
     return None

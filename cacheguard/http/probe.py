@@ -32,7 +32,13 @@ class Probe:
     reason: str | None = None  # why it was not stored
     error: Exception | None = None
     status: int = 0
+    location: str = ""
     body: bytes = b""
+
+    @property
+    def answer(self) -> str:
+        hint = "; is this host among the site's allowed hosts?" if self.status == 400 else ""
+        return f"status {self.status}{f' to {self.location}' if self.location else ''}{hint}"
 
 
 def send(host: Host, url: str, probe: Probe, headers: Mapping[str, str], script_name: str | None = None) -> Probe:
@@ -63,6 +69,7 @@ def send(host: Host, url: str, probe: Probe, headers: Mapping[str, str], script_
 
     def start_response(status: str, headers: Any, exc_info: Any = None) -> None:
         probe.status = int(status[:3])
+        probe.location = next((value for name, value in headers if name.lower() == "location"), "")
 
     def request() -> None:
         chunks = host.wsgi_app()(environ, start_response)

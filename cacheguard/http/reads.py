@@ -53,6 +53,12 @@ class Reads:
     def refuse(self, reason: str) -> None:
         self.refusal = self.refusal or reason
 
+    def may_hold_credentials(self) -> bool:
+        sent = (name for name, value in self.values.items() if value not in ("None", "[]"))
+        return any(
+            name.startswith(("cookie:", "env:HTTP_")) and not name.startswith("env:HTTP_ACCEPT") for name in sent
+        )
+
     def environ(self, environ: Any, covered: Container[str] = (), on_write: Any = None) -> Any:
         def read(name: str) -> None:
             if name not in _COVERED and name not in covered:
@@ -68,7 +74,8 @@ class Reads:
         return Watched(headers, read, lambda: self.refuse("reads every header"))
 
     def cookies(self, cookies: Any) -> Any:
-        return Watched(cookies, lambda name: self.note(f"cookie:{name}"), lambda: self.note("env:HTTP_COOKIE"))
+        kind = _WatchedDict if type(cookies) is dict else Watched
+        return kind(cookies, lambda name: self.note(f"cookie:{name}"), lambda: self.note("env:HTTP_COOKIE"))
 
 
 def environ_name(header: str) -> str:
@@ -153,6 +160,19 @@ class Watched:
 
     def __str__(self) -> str:
         return str(self._all())
+
+
+class _WatchedDict(Watched, dict[str, Any]):  # type: ignore[misc]
+    """For code that insists on a real dict, as json does."""
+
+    def __init__(self, target: Any, *callbacks: Any) -> None:
+        Watched.__init__(self, target, *callbacks)
+        dict.update(self, target or {"": ""})  # json does not look into a dict that is empty
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("items", "keys", "values", "copy", "pop", "setdefault"):
+            return self.__getattr__(name)
+        return object.__getattribute__(self, name)
 
 
 @contextlib.contextmanager

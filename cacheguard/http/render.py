@@ -64,6 +64,8 @@ class PageJob(_PageLoad):
         if rendered.status == 304:  # the view's own answer to this visitor's ETag says nothing of the page
             self.reason = "has status 304"
             raise Unshared("release")
+        if reads.may_hold_credentials() and visit.has_inner_decorator():
+            reads.refuse("has a decorator inside the cache and reads a header or cookie")  # a key can be revoked
         self.reason = why_not_stored(rendered, reads, policy)
         if self.reason:
             raise Unshared("uncacheable", failed=rendered.status >= 500)

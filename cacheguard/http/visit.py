@@ -38,6 +38,10 @@ class Visit(ABC):
         return None
 
     @abstractmethod
+    def has_inner_decorator(self) -> bool:
+        """Whether a hit would skip a decorator that may be a check."""
+
+    @abstractmethod
     def value(self, name: str) -> str:
         """This request's value of something that a render read. TypeError if it cannot be told from others."""
 

@@ -33,7 +33,7 @@ def _url(guard: "Guard", url: str) -> dict[str, Any]:
     probe = send(guard.reader.host, url, Probe(capture=True), {})
     facts: dict[str, Any] = {"url": url, "status": probe.status}
     if not probe.source:
-        return {**facts, "would be stored": "no: the request reaches no cached view"}
+        return {**facts, "would be stored": f"no: the request reaches no cached view ({probe.answer})"}
     facts |= {"view": probe.source.name, **_policy(probe.source.policy, probe.origin)}
     facts["would be stored"] = "yes" if probe.page else f"no: it {probe.reason or f'raised {probe.error!r}'}"
     if probe.page:

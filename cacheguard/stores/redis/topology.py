@@ -271,9 +271,7 @@ def _parse(scheme: str, kind: str, rest: str, options: Options) -> Topology:
 def _check(options: Options) -> None:
     """Build a connection without opening it, so that a wrong option fails at start-up."""
     if options.get("connection_class", redis.Connection).__module__.startswith("fakeredis"):
-        raise ConfigurationError(
-            "fakeredis has no real sockets. In tests, leave out the URL to use the embedded store."
-        )
+        raise ConfigurationError("fakeredis has no real sockets. In tests, leave out the Redis URL.")
     try:
         redis.ConnectionPool(**options).make_connection()
     except (TypeError, ValueError, redis.RedisError) as error:
