@@ -40,6 +40,11 @@ class Found(NamedTuple):
     fence: int = 0  # ms until a delayed delete falls due
 
     @property
+    def identity(self) -> bytes:
+        """Names this entry to the store, as the one that a lease is wanted over."""
+        return (self.lease or b"") if self.data is None else (self.meta or BARE)
+
+    @property
     def holder(self) -> bytes | None:
         """The token of the load that is running."""
         lease = self.lease

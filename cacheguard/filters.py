@@ -14,10 +14,11 @@ from typing import Any
 from . import settings
 from .bloom import Bloom, canonical
 from .errors import StoreDown, Unavailable
+from .filter_build import build
 from .keys import OURS, digest
 from .local import Watch
 from .policy import Rate
-from .reading.leases import Place, new_token
+from .reading.leases import Place
 from .reading.reader import Reader
 from .stores.base import FilterState
 from .threads import PerProcess, log
@@ -269,50 +270,9 @@ class Filter(PerProcess):
         self._reader.background.call(rebuild)
 
     async def _rebuild(self, progress: Callable[[int], None]) -> None:
-        store, generation = self._store, new_token().decode()
-        # From the oldest logged member, not from now: its row may have been uncommitted when the stream passed.
-        position = await store.filter_begin(SYNC, self._key, generation)
         capacity = max(self._capacity, 2 * self.info().get("members", 0))
-        bloom, count, highest = self._stream(capacity, progress)
-        while count > 0.6 * capacity:
-            capacity = 2 * count
-            bloom, count, highest = self._stream(capacity, progress)
-        await store.filter_upload(SYNC, self._key, generation, memoryview(bloom.bits))
-        header = {"generation": generation, "scheme": bloom.scheme, "capacity": capacity, "built": time.time()}
-        header |= {"slices": bloom.slices, "slice_bits": bloom.slice_bits, "size": bloom.size, "highest": highest}
-        bits_set = bloom.bits.count()
-        for _ in range(10_000):
-            state = await store.filter_state(SYNC, self._key, position)
-            if state.added is None:
-                break
-            position = state.position
-            bits = list({bit for member in state.added for bit in bloom.positions(member) if not bloom.bits[bit]})
-            for bit in bits:
-                bloom.bits[bit] = 1
-            header["bits_set"] = bits_set = bits_set + len(bits)
-            while len(bits) > 10 * _BATCH:  # no position is -1, so this only sets bits
-                await store.filter_swap(SYNC, self._key, header, -1, bits[-10 * _BATCH :])
-                del bits[-10 * _BATCH :]
-            swapped = await store.filter_swap(SYNC, self._key, header, position, bits)
-            if swapped == 1:
-                self._copy, self._not_before["sync"] = _Copy(header, bloom, position), 0
-                return
-            if swapped < 0:
-                break
-        raise StoreDown("Redis lost the new filter or its log meanwhile")
-
-    def _stream(self, capacity: int, progress: Callable[[int], None]) -> tuple[Bloom, int, int]:
-        """Past the capacity it only counts, so that the next pass gets the size right."""
-        bloom, count, highest = Bloom.empty(capacity, self._error_rate), 0, 0
-        for count, member in enumerate(self._members(), 1):
-            if count <= capacity:
-                bloom.add(canonical(member))
-            if type(member) is int and member > highest:
-                highest = member
-            if not count % 10_000:
-                progress(count)
-        progress(count)
-        return bloom, count, highest
+        built = await build(self._store, self._key, self._members, capacity, self._error_rate, progress)
+        self._copy, self._not_before["sync"] = _Copy(*built), 0
 
 
 def _bloom_for(header: dict[str, Any] | None) -> Bloom | None:

@@ -17,9 +17,8 @@ from .local import MISS
 from .lookups import Lookups
 from .policies import Policies
 from .reading import writes
-from .reading.job import Job
+from .reading.job import Job, NoValue
 from .reading.leases import PATIENCE, Lease, holding
-from .reading.reader import NoValue
 from .stores.base import LINGER_MS
 from .waiting import IO, SYNC, run
 

@@ -70,6 +70,12 @@ class HandlerVisit(DjangoVisit):
             return "is called by a handler that may still change it"
         return await super().obstacle(io, scope)
 
+    def _may_still_change(self) -> bool:
+        """A `dispatch` of the site's own gets the response after its handler, and may edit its context or data."""
+        dispatches = (vars(base)["dispatch"] for base in type(self._instance).__mro__ if "dispatch" in vars(base))
+        own = any(not inspect.unwrap(each).__module__.startswith(("django.", "rest_framework.")) for each in dispatches)
+        return (own and not self.is_dispatch) or super()._may_still_change()
+
 
 class RestVisit(HandlerVisit):
     def __init__(self, instance: Any, request: Any, handler: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -103,14 +109,11 @@ class RestVisit(HandlerVisit):
         with super()._watch(reads), watching(self._rest, lambda name: None, noted):
             yield
 
-    async def _finish(self, io: IO, response: Any, reads: Reads) -> Any:
-        if not hasattr(response, "data"):
-            return await super()._finish(io, response, reads)
-        response.accepted_renderer, response.accepted_media_type = (
-            self._rest.accepted_renderer,
-            self._rest.accepted_media_type,
-        )
-        response.renderer_context = self._instance.get_renderer_context()
+    async def _finish(self, io: IO, response: Any) -> Any:
+        if hasattr(response, "data"):
+            response.accepted_renderer = self._rest.accepted_renderer
+            response.accepted_media_type = self._rest.accepted_media_type
+            response.renderer_context = self._instance.get_renderer_context()
         return response.render()
 
     def _not_found(self, error: Any) -> str:

@@ -145,7 +145,10 @@ class DjangoVisit(Visit):
             try:
                 response = await self.call_view(io)
                 if not getattr(response, "is_rendered", True):
-                    response = await self._finish(io, response, reads)
+                    if self._may_still_change():
+                        reads.refuse("is not rendered yet, and middleware or dispatch may still change it")
+                    else:
+                        response = await self._finish(io, response)
             except Exception as error:
                 if not (kind := self._not_found(error)):
                     raise
@@ -158,10 +161,10 @@ class DjangoVisit(Visit):
         attributes = {name: value for name, value in vars(response).items() if name not in _RESPONSE_OWN}
         return Rendered(response.status_code, list(response.items()), response.content, attributes=attributes)
 
-    async def _finish(self, io: IO, response: Any, reads: Reads) -> Any:
-        if _template_middleware(tuple(settings.MIDDLEWARE)):
-            reads.refuse("is a TemplateResponse that middleware may still change")
-            return response
+    def _may_still_change(self) -> bool:
+        return _template_middleware(tuple(settings.MIDDLEWARE))
+
+    async def _finish(self, io: IO, response: Any) -> Any:
         return await sync_to_async(response.render)() if io.is_async else response.render()
 
     def _not_found(self, error: Exception) -> str:

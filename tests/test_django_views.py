@@ -392,3 +392,17 @@ def test_with_atomic_requests_a_hit_needs_no_database(route, monkeypatch, django
     assert Client().get("/page").content == Client().post("/page").content == b"True"
     with django_assert_num_queries(0):
         assert status() == HIT
+
+
+def test_a_dispatch_of_the_sites_own_can_still_change_the_context(route):
+    class Greeting(View):
+        def dispatch(self, request):
+            response = super().dispatch(request)
+            response.context_data = {"name": "set late"}
+            return response
+
+        def get(self, request):
+            return template(request, "{{ name }}")
+
+    route("page", Greeting.as_view(), "per-user")
+    assert [Client().get("/page").content for _ in range(2)] == [b"set late"] * 2

@@ -1,5 +1,6 @@
 """Tags, the delayed second delete, and strong reads."""
 
+import asyncio
 import contextlib
 import itertools
 import os
@@ -170,3 +171,18 @@ def test_a_history_with_a_killed_writer_and_a_lossy_failover_has_no_old_read(wit
             reads = counts[0]
             until(lambda: counts[0] > reads + 100, 30)
     assert counts[2] == 0
+
+
+def test_the_async_twins(guard):
+    async def main():
+        seen = []
+        for write in (
+            lambda: guard.aput("k", "put", tags=["t"]),
+            lambda: guard.ainvalidate("k"),
+            lambda: guard.ainvalidate_tags("t"),
+        ):
+            await write()
+            seen.append(await guard.aget_or_load("k", lambda: len(seen), tags=["t"]))
+        return seen
+
+    assert asyncio.run(main()) == ["put", 1, 2]

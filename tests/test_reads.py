@@ -368,3 +368,23 @@ def test_a_delete_by_another_client_beats_a_running_refresh(server, make_guard):
     server.client.delete("k")
     source.release()
     assert (slow.result(5), guard.get_or_load("k", lambda: "new")) == ("old", "new")
+
+
+def test_a_caller_never_uses_an_answer_that_was_asked_for_before_it_came(server, make_guard, monkeypatch):
+    guard, answered = make_guard(server.url, policies={"default": {"local": False}}), Source(held=True)
+    guard.get_or_load("k", lambda: "old")
+    read = guard.store.read
+
+    async def slow_read(*args):
+        found = await read(*args)
+        answered()
+        return found
+
+    monkeypatch.setattr(guard.store, "read", slow_read)
+    early = start(guard.get_or_load, "k", Source())
+    answered.entered.wait()
+    make_guard(server.url).invalidate("k")
+    late = [start(guard.get_or_load, "k", lambda: "new") for _ in range(5)]
+    until(lambda: len(guard.reader.questions._queues[0]["k"]) == 5)
+    answered.release()
+    assert results([early, *late]) == ["old", *["new"] * 5]

@@ -30,6 +30,13 @@ class Unshared(Exception):
         self.ending, self.failed = ending, failed
 
 
+class NoValue(Exception):
+    """The load that this caller waited for failed, or took too long."""
+
+    def __init__(self, error: Exception) -> None:
+        self.error = error
+
+
 class Job:
     # Defaults stand on the class, so that the usual read sets four attributes.
     tags: Sequence[str] = ()  # as keys in the store

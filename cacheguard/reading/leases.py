@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import socket
+import threading
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from time import monotonic
@@ -11,7 +12,7 @@ from typing import Protocol
 
 from ..entry import TOKEN_LENGTH
 from ..errors import StoreDown
-from ..flights import Flight
+from ..flights import Flight, Flights
 from ..keys import OURS
 from ..stores.base import Store
 from ..threads import PerProcess, Ticker
@@ -51,7 +52,6 @@ class Lease:
     fence: float | None = None  # when a delayed delete falls due; the result must be gone by then
     claimed = False  # held from a `get` to a `set`, not around a loader
     ended = False
-    on_loss: Callable[["Lease"], None]
 
     def __init__(self, store: Store, key: str, token: bytes | None, load_timeout: float) -> None:
         self.store, self.key = store, key
@@ -59,13 +59,19 @@ class Lease:
         self.began = self.renewed_at = monotonic()
         self.ends = self.began + load_timeout
 
+    def lead(self, flights: Flights, io: IO) -> None:
+        self._flights = flights
+        self.flight = flight = flights.join(self.key, self.token or b"")[0]  # a quick waiter may have opened it
+        flight.loading, flight.thread = True, threading.get_ident() if io.is_async else None
+
     async def renew(self) -> bool:
         left = self.ends - monotonic()
         if left > 0.001 and self.token and await self.store.renew(SYNC, self.key, self.token, lease_ms(left)):
             worker = f"process {os.getpid()} on {socket.gethostname()}, for {monotonic() - self.began:.1f} s"
             await self.store.remember(SYNC, holder_key(self.token), worker.encode(), lease_ms(LEASE))
             return True
-        self.on_loss(self)
+        if self.flight and not self.ended:
+            self._flights.finish(self.flight, None)
         return False
 
 

@@ -54,7 +54,7 @@ class Router(PerProcess):
         self.backlog = Backlog()
         self._paying = Slots(1)
         self._probing: set[Node] = set()
-        self._troubled = self._failed_over = False
+        self._troubled = False
         self._discovery: Signal | None = None
         self._unprepared = self.topology.fails_over
 
