@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from . import settings
@@ -32,10 +32,12 @@ class Lookups:
                 tags = tuple(tag for tag in tags if placeholders(tag) <= arguments.keys())
             job.tags = (*job.tags, *(self.reader.tag_key(fill(tag, arguments)) for tag in tags))
 
-    async def read(self, io: IO, job: Job, arguments: Mapping[str, Any]) -> Any:
+    def read(self, io: IO, job: Job, arguments: Mapping[str, Any]) -> Coroutine[Any, Any, Any]:
+        policy = job.source.policy
+        return self._screened(io, job, arguments) if policy.arguments or policy.tags else self.reader.read(io, job)
+
+    async def _screened(self, io: IO, job: Job, arguments: Mapping[str, Any]) -> Any:
         policy, counts = job.source.policy, job.source.counts
-        if not policy.arguments and not policy.tags:
-            return await self.reader.read(io, job)
         for name, check in policy.validate.items():
             if name in arguments and not check(arguments[name]):
                 counts.invalid += 1

@@ -81,6 +81,9 @@ class Policy:
         """The fields that were set, as opposed to left at their defaults."""
         return dict(vars(self)["_given"])
 
+    def sets(self, name: str) -> bool:
+        return name in vars(self)["_given"]
+
     def replace(self, **changes: Any) -> "Policy":
         return Policy(**{**self.given, **settings.fields("policy field", changes, _PARSERS)})
 

@@ -12,6 +12,7 @@ import select
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
+from types import CoroutineType
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -73,7 +74,7 @@ class IO:
 
     async def result(self, value: Any) -> Any:
         """What a loader returned, as its value."""
-        if inspect.iscoroutine(value):
+        if type(value) is CoroutineType:
             value.close()
             raise TypeError("The loader is async: use aget_or_load or aget_or_set.")
         return value
@@ -131,27 +132,26 @@ SYNC, ASYNC = IO(), AsyncIO()
 
 
 class Slots:
-    """A semaphore that threads and tasks share. Waiters are served in order."""
+    """A semaphore that threads and tasks share. Without contention it takes no lock: a list's pop is atomic."""
 
     def __init__(self, count: int) -> None:
-        self._free = count
+        self._free = [True] * count
         self._queue: deque[Signal] = deque()
         self._lock = threading.Lock()
 
     def take_now(self) -> bool:
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return True
+        return not self._queue and self._pop()  # those who wait come first
+
+    def _pop(self) -> bool:
+        try:
+            return self._free.pop()
+        except IndexError:
             return False
 
     async def take(self, io: IO, timeout: float) -> bool:
-        turn = Signal()
-        with self._lock:
-            if self._free:
-                self._free -= 1
-                return True
-            self._queue.append(turn)
+        # A waiter queues and then looks for a slot; a giver frees one and then looks for a waiter. One sees the other.
+        self._queue.append(turn := Signal())
+        self._hand_over()
         try:
             await io.wait(turn, timeout)
         except BaseException:
@@ -161,15 +161,19 @@ class Slots:
         return turn.fired or not self._withdraw(turn)
 
     def give(self) -> None:
+        self._free.append(True)
+        if self._queue:
+            self._hand_over()
+
+    def _hand_over(self) -> None:
         with self._lock:
-            if not self._queue:
-                self._free += 1
+            if not (self._queue and self._pop()):
                 return
             turn = self._queue.popleft()
         turn.fire()
 
     def _withdraw(self, turn: Signal) -> bool:
-        """False if the slot was handed over first."""
+        """False if a slot was handed over first."""
         with self._lock:
             try:
                 self._queue.remove(turn)

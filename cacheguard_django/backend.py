@@ -139,7 +139,7 @@ class GuardedCache(RedisCache):
         job = self.guard.key_job(str(key), full, load)
         if timeout is not DEFAULT_TIMEOUT:
             job.ttl = timeout if timeout is None else max(timeout, 0)
-        elif "ttl" not in job.source.policy.given:
+        elif not job.source.policy.sets("ttl"):
             job.ttl = self.default_timeout
         return self.guard.lookups.read(io, job, job.arguments)
 

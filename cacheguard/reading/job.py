@@ -1,11 +1,11 @@
 """One guarded read: what is asked for, and what became of it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
 from ..breaker import Breaker
 from ..codecs import Codec
-from ..counters import Counts
+from ..counters import Counts, Tally
 from ..entry import Entry
 from ..policy import Policy
 from ..stores.base import Ending, Mode
@@ -48,6 +48,7 @@ class Job:
     may_defer = True  # False where the caller wants the refresh done before it returns
     url: str | None = None
 
+    tally: Tally
     outcome = "miss"  # or "hit", "stale", "collapsed", "fallback"
     stored = False
     fresh_for = 0.0
@@ -58,8 +59,8 @@ class Job:
     def __init__(self, key: str, load: Callable[[], Any], source: Source, ttl: float | None) -> None:
         self.key, self.load, self.source, self.ttl = key, load, source, ttl
 
-    async def call(self, io: IO) -> Any:
-        return await io.result(self.load())
+    def call(self, io: IO) -> Awaitable[Any]:
+        return io.result(self.load())
 
     def is_missing(self, value: Any) -> bool:
         return value is None

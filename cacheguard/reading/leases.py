@@ -81,7 +81,7 @@ def holder_key(token: bytes) -> str:
 
 
 def lease_ms(load_timeout: float) -> int:
-    return max(int(min(load_timeout, LEASE) * 1000), 1)
+    return int((LEASE if load_timeout > LEASE else load_timeout) * 1000) or 1
 
 
 class Place:

@@ -34,12 +34,12 @@ class Loader:
             except Exception as error:
                 return await self._failed(io, job, lease, error)
             entry, value = self._results.encode(job, value, raises)
-            stored_at = monotonic()
-            stored = await self._results.store(io, job, lease, entry, raises or job.is_missing(value))
+            stored_at, missing = monotonic(), raises or job.is_missing(value)
+            stored = await self._results.store(io, job, lease, entry, missing)
         finally:
             if not lease.ended:
                 await self._results.end(io, lease, "release")
-        if raises or job.is_missing(value):
+        if missing:
             source.counts.missing += 1
         if raises:
             raise value
@@ -74,7 +74,7 @@ class Loader:
             source.counts.load_seconds += seconds
             source.counts.load_errors += bool(failed)
             self._counters.note_load(seconds, source.name, job.key)
-            self._counters.keys.count(job.key, 0).load_seconds += seconds
+            job.tally.load_seconds += seconds
             if permit:
                 if failed is not None:
                     permit.report(failed)

@@ -93,7 +93,7 @@ class Reader(PerProcess):
         if not self._has_read:
             self._has_read = True
             self.on_first_read()
-        self.counters.keys.count(job.key, 1, job.url)
+        job.tally = self.counters.keys.count(job.key, 1, job.url)
         store: Store = self.store
         private = self.host.uncommitted()  # it may see what others have stored, unless its changes made that old
         if private:
@@ -119,7 +119,7 @@ class Reader(PerProcess):
         if detached is None:
             return False
         twin, twin_io = detached
-        twin.old, twin.may_defer = job.old, False
+        twin.old, twin.tally, twin.may_defer = job.old, job.tally, False
         if lease.flight and not twin_io.is_async:
             lease.flight.thread = None
 
@@ -141,7 +141,7 @@ class Reader(PerProcess):
         elif outcome == "stale":
             counts.stale += 1
         else:
-            self.counters.keys.count(job.key, 0).misses += 1
+            job.tally.misses += 1
             if outcome == "miss":
                 counts.misses += 1
             else:

@@ -17,7 +17,7 @@ from ...keys import FENCE, LEASE, META, OURS, companion_suffix, glob_regex, is_c
 from ...local import Watch
 from ...threads import Quiet
 from ...waiting import IO, SYNC, run
-from ..base import FILTER_LOG, FILTER_LOG_WHILE_BUILDING, Ending, FilterState, Mode, Store
+from ..base import FILTER_LOG, FILTER_LOG_WHILE_BUILDING, LINGER_MS, Ending, FilterState, Mode, Store
 from . import scripts
 from .line import Command
 from .node import GUARDED_TIMEOUT
@@ -108,19 +108,8 @@ class RedisStore(Router, Store):
         if self.backlog.everything:
             raise StoreDown("Redis has missed invalidations")
         suffix = companion_suffix(key)
-        command = (
-            "EVALSHA",
-            scripts.READ,
-            4,
-            key,
-            META + suffix,
-            LEASE + suffix,
-            FENCE + suffix,
-            mode,
-            token,
-            ms,
-            over,
-        )
+        keys = (key, META + suffix, LEASE + suffix, FENCE + suffix)
+        command = ("EVALSHA", scripts.READ, 4, *keys, mode, token, ms + LINGER_MS, over)
         try:
             (reply,) = await self.call(io, key, (command,), GUARDED_TIMEOUT, True)
         except redis.RedisError as error:

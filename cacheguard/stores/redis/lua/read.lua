@@ -1,5 +1,5 @@
 -- Read an entry, or take its lease. stores/base.py explains the modes, and entry.py the contents.
--- KEYS: value, meta, lease, fence.  ARGV: mode, token, lease ms, the meta (or "not found") to replace.
+-- KEYS: value, meta, lease, fence.  ARGV: mode, token, lease ms with its lingering, the meta (or "not found") to replace.
 -- Returns: value, its ttl, meta, lease, its ttl, granted, fence ttl.
 local mode = ARGV[1]
 local found = redis.call('MGET', KEYS[1], KEYS[2], KEYS[3], KEYS[4])
@@ -15,6 +15,11 @@ if value then
   end
 end
 
+if not (value or meta or lease or found[4]) and mode ~= 'peek' then -- the usual miss, in short
+  redis.call('SET', KEYS[3], 'L' .. ARGV[2], 'PX', ARGV[3])
+  return 1
+end
+
 local kind = lease and string.sub(lease, 1, 1)
 local left = lease and redis.call('PTTL', KEYS[3]) - (kind == 'L' and LINGER or 0) or 0
 local open = kind == 'L' and (left <= 0 or mode == 'oust' and string.sub(lease, 2, 2) == 'x')
@@ -27,7 +32,6 @@ if mode == 'peek' or mode ~= 'steal' and
 end
 
 -- The lease records which value it may replace, so that a write by any client beats the load.
-redis.call('SET', KEYS[3], 'L' .. ARGV[2] .. (value and redis.sha1hex(value) or ''), 'PX', ARGV[3] + LINGER)
+redis.call('SET', KEYS[3], 'L' .. ARGV[2] .. (value and redis.sha1hex(value) or ''), 'PX', ARGV[3])
 if kind == 'L' then redis.pcall('PUBLISH', '~cg:wake', KEYS[1]) end
-if not (value or meta or found[4]) then return 1 end -- the usual miss, in short
 return {value, ttl, meta, false, 0, 1, found[4] and redis.call('PTTL', KEYS[4]) or 0}
