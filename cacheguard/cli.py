@@ -207,7 +207,7 @@ def _stats_view(stats: dict[str, Any]) -> Group:
     rates, workers = stats["rates"], stats["workers"] if stats["complete"] else []
     parts: list[Any] = [Text(printable(alert["message"]), "bold red") for alert in stats["alerts"]]
     parts.append(
-        f"{len(workers)} workers, {amount(rates['reads'])} reads/s, hit rate {percent(rates['hit_rate'])}, "
+        f"Workers: {len(workers)}. {amount(rates['reads'])} reads/s, hit rate {percent(rates['hit_rate'])}, "
         f"{amount(rates['loads'])} loads/s, local memory {size(sum(worker['local_bytes'] for worker in workers))}"
     )
     counted = ("local_hits", "store_hits", "stale", "misses", "missing", "loads", "waits", "denied", "refused")

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -12,7 +13,7 @@ from .arguments import binder, fill, key_text, placeholders
 from .errors import ConfigurationError
 from .keys import digest
 from .local import MISS
-from .policies import PolicySpec, require_arguments
+from .policies import PolicySpec, compile_glob, require_arguments
 from .policy import Policy
 from .reading import writes
 from .reading.job import Job, Source
@@ -64,7 +65,7 @@ class CachedFunction:
         tags: tuple[str, ...] = (),
     ) -> None:
         self._get_guard, self.function, self._spec, self._fields = get_guard, function, policy, fields
-        self._extra_tags, self._warm = tags, warm
+        self._extra_tags, self._warm, self._template = tags, warm, key
         self.name = f"{function.__module__}.{function.__qualname__}"
         self.page_size = None if page_size is None else settings.count("page_size", page_size)
         self.io = ASYNC if inspect.iscoroutinefunction(function) else SYNC
@@ -133,6 +134,12 @@ class CachedFunction:
         if self.page_size:
             wrapper.page = self._offer(self._page)
         return wrapper
+
+    def may_own(self, key: str) -> bool:
+        """Whether the key has the form of this function's keys, where that form is known."""
+        if isinstance(self._template, str):
+            return bool(compile_glob(re.sub(r"\{[^{}]*\}", "*", self._template)).fullmatch(key))
+        return key.startswith((f"{self.name}(", f"{self.name}["))
 
     def warm_targets(self) -> Iterator[tuple[Args, Kwargs]]:
         given = self._warm() if callable(self._warm) else self._warm

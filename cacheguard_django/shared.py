@@ -77,7 +77,7 @@ class Shared:
             **arguments,
         )
         host.trusted_proxies = guard.trusted_proxies
-        guard.functions.warmable = functions.warmable
+        guard.functions.warmable, guard.functions.all = functions.warmable, functions.all
         self.store: Any = guard.store
         self.values = KeyValues(
             guard.lookups, guard.policies, self.codec, scope.claims, _ALWAYS, _SESSIONS, _PAGE_HEADERS

@@ -73,7 +73,7 @@ class State:
         prefix = str(config.pop("PREFIX", f"cacheguard:{app.name}:"))
         self.guard = guard = Guard(prefix=prefix, codec=codec, host=host, **{n.lower(): v for n, v in config.items()})
         host.trusted_proxies = guard.trusted_proxies
-        guard.functions.warmable = functions.warmable
+        guard.functions.warmable, guard.functions.all = functions.warmable, functions.all
         self.values = KeyValues(guard.lookups, guard.policies, codec, claims, {}, None, None)
 
 

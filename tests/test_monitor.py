@@ -209,6 +209,14 @@ def test_explain_a_key(make_site):
     assert "hunter2" not in output
 
 
+def test_explain_names_the_function_that_a_key_belongs_to(site):
+    @site.cached("hot", key="explained:{pk}")
+    def thing(pk):
+        return pk
+
+    assert re.search(r"policy +hot.*@cached on \S+thing", site.command("explain", "explained:7")[1], re.DOTALL)
+
+
 def test_explain_a_url(make_site):
     site = make_site(VIEWS={"pa*": "hot"})
     site.page(lambda r: str(r.cookie("theme")), cached=False)

@@ -19,13 +19,15 @@ if TYPE_CHECKING:
 def explain(guard: "Guard", subject: str, base_url: str | None = None) -> dict[str, Any]:
     if subject.startswith(("/", "http://", "https://")):
         return _url(guard, guard.warm_settings.absolute(subject, base_url))
-    found = guard.policies.for_key(subject)
-    if found and found[0].policy:
+    # Hot keys are listed by their names in the store, so those are understood too.
+    key = subject.removeprefix(guard.make_key(""))
+    full, found = guard.make_key(key), guard.policies.for_key(key)
+    if function := next((each for each in guard.functions.all if each.may_own(key)), None):
+        policy = _policy(function.source(guard).policy, f"@cached on {function.name}")
+    elif found and found[0].policy:
         policy = _policy(found[0].policy, f"KEYS[{found[0].glob!r}]")
     else:
         policy = _policy(guard.policies.default, "no KEYS rule: the default, unless the caller names another")
-    # Hot keys are listed by their names in the store, so those are understood too.
-    full = subject if guard.make_key("") and subject.startswith(guard.make_key("")) else guard.make_key(subject)
     return {"key": full, **policy, **_entry(guard, full)}
 
 
