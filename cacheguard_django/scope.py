@@ -1,5 +1,6 @@
 """The request that the running code serves, and the claims that must end with it."""
 
+import asyncio
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,13 +11,19 @@ from cacheguard.adapter import Claims
 
 current_request: ContextVar[Any] = ContextVar("cacheguard.request", default=None)
 _claims: ContextVar[Claims | None] = ContextVar("cacheguard.claims", default=None)
+_owner = ContextVar("cacheguard.claims_owner", default=0)
 
 
 def claims() -> Claims:
     # Under ASGI the signals and the view run in different tasks, and this object is all that they share.
     found = getattr(SyncToAsync.thread_sensitive_context.get(None), "cacheguard_claims", None) or _claims.get()
-    if found is None:
+    if found and found.in_request:
+        return found
+    # Outside a request, tasks that inherit one context must not store under each other's leases.
+    task = asyncio.current_task() if asyncio._get_running_loop() else None
+    if found is None or (task and _owner.get() != id(task)):
         _claims.set(found := Claims(in_request=False))
+        _owner.set(id(task))
     return found
 
 

@@ -406,3 +406,28 @@ def test_plain_calls_work_for_a_user_who_may_touch_only_the_caches_own_keys(conf
             True,
             3,
         ]
+
+
+def test_tasks_outside_a_request_do_not_store_under_each_others_leases(cache):
+    async def compute(value, has_missed, may_set):
+        await cache.aget("named:k")
+        has_missed.set()
+        await may_set.wait()
+        await cache.aset("named:k", value)
+
+    async def main():
+        await cache.adelete("named:k")  # both tasks inherit this context
+        old_missed, old_sets, new_missed, new_sets = (asyncio.Event() for _ in range(4))
+        old = asyncio.create_task(compute("old", old_missed, old_sets))
+        await old_missed.wait()
+        await cache.guard.ainvalidate("named:k")
+        new = asyncio.create_task(compute("new", new_missed, new_sets))
+        await new_missed.wait()
+        old_sets.set()
+        await old
+        between = await cache.aget_many(["named:k"])
+        new_sets.set()
+        await new
+        return between, await cache.aget("named:k")
+
+    assert asyncio.run(main()) == ({}, "new")
