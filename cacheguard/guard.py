@@ -14,7 +14,6 @@ from .etcd import EtcdRevisions
 from .filters import Filter
 from .http.pages import Pages
 from .keys import OURS, digest
-from .keyvalues import DEFAULT_TTL
 from .local import MISS
 from .lookups import Lookups
 from .monitor.alerts import Alert
@@ -179,9 +178,7 @@ class Guard:
         self.reader.local.clear()
         self.store.close()
 
-    def key_job(
-        self, key: str, full: str, load: Any, spec: PolicySpec = None, fields: Any = None, ttl: Any = DEFAULT_TTL
-    ) -> "KeyJob":
+    def key_job(self, key: str, full: str, load: Any, spec: PolicySpec = None, fields: Any = None) -> "KeyJob":
         """The read of a key under the caller's policy, or else under the one that KEYS gives it."""
         name, arguments = None, {}
         if self.policies.keys and (found := self.policies.for_key(key)) and found[0].policy:
@@ -192,7 +189,7 @@ class Guard:
         if policy.arguments:
             require_arguments(policy, arguments, f"The key {key!r}")
         source = self.reader.source(name or policy.name, policy, self.codec)
-        job = KeyJob(full, load, source, policy.ttl if ttl is DEFAULT_TTL else ttl)
+        job = KeyJob(full, load, source, policy.ttl)
         job.arguments = arguments
         return job
 

@@ -169,8 +169,7 @@ class KeyValues:
 
     async def forget(self, io: IO, keys: Sequence[str]) -> None:
         """The caller has written these keys itself, so its next `set` does not rest on an earlier `get`."""
-        if self.reader.spare.is_in_use:
-            await self.reader.spare.invalidate(io, keys)
+        await writes.forget_spare(self.reader, io, keys)
         claims = self._claims()
         for key in keys if claims.open else ():
             claims.held_back.pop(key, None)

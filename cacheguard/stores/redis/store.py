@@ -140,7 +140,7 @@ class RedisStore(Router, Store):
 
     async def renew(self, io: IO, key: str, token: bytes, ms: int) -> bool:
         lease = LEASE + companion_suffix(key)
-        return bool(await self._guarded(io, key, ("EVALSHA", scripts.RENEW, 2, key, lease, token, ms)))
+        return bool(await self._guarded(io, key, ("EVALSHA", scripts.RENEW, 2, key, lease, token, ms + LINGER_MS)))
 
     async def invalidate(self, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
         work = [(key, erase(key)) for key in keys]
@@ -212,9 +212,7 @@ class RedisStore(Router, Store):
         try:
             return bool(await self._filter(io, key, "add", generation, top, *logs, len(members), *members, *bits))
         finally:
-            self.forget(key)
-            if self.topology.fails_over:
-                self.backlog.note((key,))
+            self._written(key, invalidates=True)
 
     async def filter_begin(self, io: IO, key: str, generation: str) -> int:
         return await self._filter(io, key, "begin", generation)
@@ -245,8 +243,7 @@ class RedisStore(Router, Store):
             await self.call_each(io, [(key, [("DEL", key)]) for key in keys])
 
     async def _write(self, io: IO, key: str, command: Command, replaces: bool = False) -> Any:
-        suffix = companion_suffix(key)
-        revoke = ("DEL", LEASE + suffix, META + suffix) if replaces else ("DEL", LEASE + suffix)
+        revoke = _revoke(key) if replaces else ("DEL", LEASE + companion_suffix(key))
         try:
             revoked, reply = await self.call(io, key, (revoke, command))
         except (redis.ConnectionError, redis.TimeoutError, redis.OutOfMemoryError):
