@@ -185,7 +185,8 @@ class KeyValues:
         if full in claims.held_back:
             return claims.held_back[full][1]
         try:
-            value = self.reader.local.get(full) if job.source.policy.local else MISS
+            trusted = job.source.policy.local and not (job.tags and self.reader.host.uncommitted())
+            value = self.reader.local.get(full) if trusted else MISS
             if value is MISS:
                 if full in claims.open:
                     job.patience = 0  # it has waited once already

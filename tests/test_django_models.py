@@ -185,3 +185,12 @@ def test_a_changed_field_invalidates_its_old_tag_too_in_every_alias(cache, setti
     category.name = "coffee"
     category.save()
     assert guard.get_or_load("k", lambda: "new", tags=["category:tea"]) == "new"
+
+
+def test_a_get_in_a_transaction_does_not_serve_a_local_copy_that_its_own_change_made_old(configure):
+    cache = configure(MODELS={"sites.Category": "categories"}, KEYS={"menu": {"tags": "categories"}})
+    cache.set("menu", "old")
+    make_local(cache.guard, lambda: cache.get("menu"))
+    with transaction.atomic():
+        Category.objects.create()
+        assert cache.get("menu") is None
