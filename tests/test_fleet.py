@@ -114,11 +114,12 @@ def test_a_killed_loader_is_replaced_within_3_seconds(server, make_guard, interf
     assert taken_over.result(10) == "mine"
 
 
-def test_a_live_loader_that_takes_15_seconds_is_not_replaced(server):
+@pytest.mark.parametrize("interface", ["django", "flask"])
+def test_a_live_loader_that_takes_15_seconds_is_not_replaced(server, interface):
     events, go = spawn.Queue(), spawn.Event()
     with (
-        processes(1, crowd_worker, "django", server.url, 2, events, go),
-        processes(1, crowd_worker, "django", server.url, 2, events, go),
+        processes(1, crowd_worker, interface, server.url, 2, events, go),
+        processes(1, crowd_worker, interface, server.url, 2, events, go),
     ):
         assert sorted(take(events, 3)) == ["load", "ready", "ready"]
         time.sleep(15)
