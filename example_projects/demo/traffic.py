@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 _CONNECTIONS = 200  # macOS allows a process 256 open files by default
@@ -41,7 +42,9 @@ def send(shop, paths, seconds=0.0):
         began, step, connections = time.monotonic(), seconds / len(paths), asyncio.Semaphore(_CONNECTIONS)
         return await asyncio.gather(*(visit(path, began + n * step, connections) for n, path in enumerate(paths)))
 
-    return asyncio.run(crowd())
+    # On a thread of its own, so that Ctrl-C is raised here and never in the middle of a task.
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(asyncio.run, crowd()).result()
 
 
 async def _get(port, path):
