@@ -14,6 +14,8 @@ import time
 from pathlib import Path
 
 import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 ROOT = Path(__file__).parent.parent
 _handed_out = set()
@@ -100,7 +102,8 @@ class Redis(Process):
         plain = [] if "--sentinel" in options else ["--save", "", "--repl-diskless-sync-delay", "0"]
         super().__init__([*command, *plain, *secret, *options], port)
         self.url = f"redis://{f':{password}@' if password else ''}127.0.0.1:{port}/0"
-        self.client = redis.Redis.from_url(self.url, protocol=2)
+        # One retry: a sentinel cuts off the clients of a replica that it promotes, the test's own among them.
+        self.client = redis.Redis.from_url(self.url, protocol=2, retry=Retry(NoBackoff(), 1))
 
     def commands_run(self, *names):
         counts = self.client.info("commandstats")
