@@ -4,14 +4,18 @@ import threading
 from collections import deque
 
 from .policy import BreakerRule
+from .process import PerProcess
 from .threads import Clock
 
 _BUCKETS = 10
 
 
-class Breaker:
+class Breaker(PerProcess):
     def __init__(self, rule: BreakerRule, clock: Clock) -> None:
         self.rule, self._clock = rule, clock
+        super().__init__()
+
+    def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._buckets: deque[list[float]] = deque()  # [start, calls, errors, seconds]
         self._closed_to: float | None = None  # while open: when the next probe may go

@@ -7,7 +7,7 @@ import heapq
 import math
 from typing import TYPE_CHECKING
 
-from .threads import PerProcess
+from .process import PerProcess
 
 NAMES = (
     "local_hits", "store_hits", "stale", "collapsed", "misses", "missing", "bypassed",

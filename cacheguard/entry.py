@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .codecs import Codec
+from .process import TOKEN_LENGTH
 
 FORMAT = b"1"
 BARE = b"-"  # stands for "no meta" where the store is told which entry to replace
@@ -22,7 +23,6 @@ BARE = b"-"  # stands for "no meta" where the store is told which entry to repla
 LEASED = b"L"  # the owner's token follows
 COOLING = b"F"  # a refresh has just failed: serve the old value for now
 MISSING = b"M"  # the format version and an exception follow
-TOKEN_LENGTH = 24
 CLAIM = b"x"  # starts the token of a lease that a `get` took, for a `set` that may never come
 
 UNCACHEABLE = b"P"  # in place of meta: the last load could not be shared, so waiting for the next is pointless

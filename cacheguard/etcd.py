@@ -15,9 +15,10 @@ from urllib.parse import parse_qsl, urlsplit
 
 from .errors import ConfigurationError, Unavailable
 from .keys import digest
-from .reading.leases import Watchdog, new_token
+from .process import PerProcess, new_token
+from .reading.leases import Watchdog
 from .reading.stamps import UPDATE_LAPSE, Update
-from .threads import PerProcess, Quiet
+from .threads import Quiet
 from .waiting import IO
 
 _TIMEOUT = 0.5

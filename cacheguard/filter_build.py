@@ -6,7 +6,7 @@ from typing import Any
 
 from .bloom import Bloom, canonical
 from .errors import StoreDown
-from .reading.leases import new_token
+from .process import new_token
 from .stores.base import Store
 from .waiting import SYNC
 

@@ -18,10 +18,11 @@ from .filter_build import build
 from .keys import OURS, digest
 from .local import Watch
 from .policy import Rate
+from .process import PerProcess, check_fork
 from .reading.leases import Place
 from .reading.reader import Reader
 from .stores.base import FilterState
-from .threads import PerProcess, log
+from .threads import log
 from .waiting import ASYNC, IO, SYNC, run
 
 CHECKED_DENIALS = Rate(10, 1.0)
@@ -121,6 +122,7 @@ class Filter(PerProcess):
         }
 
     async def may_contain(self, io: IO, member: Any) -> bool:
+        check_fork()
         text, copy = canonical(member), self._copy
         # The watch is read before the bits: a sync sets bits first, and only then replaces the watch.
         current = copy and copy.watch and copy.watch.holds()
@@ -169,6 +171,7 @@ class Filter(PerProcess):
         return len(rows) == _CATCH_UP_ROWS or wanted in map(canonical, rows)
 
     async def _add(self, io: IO, members: Iterable[Any], highest: int | None = None) -> None:
+        check_fork()
         texts = [canonical(member) for member in members]
         try:
             for start in range(0, len(texts), _BATCH):

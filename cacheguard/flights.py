@@ -8,7 +8,7 @@ import threading
 from typing import Any
 
 from .entry import Entry, Found
-from .threads import PerProcess
+from .process import PerProcess
 from .waiting import IO, Signal
 
 

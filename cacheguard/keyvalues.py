@@ -41,7 +41,9 @@ class Claims:
     async def end_some(self, io: IO, keys: Sequence[str]) -> None:
         for key in keys:
             cache, job, lease = self.open.pop(key)
-            if key in self.held_back:
+            if lease.ended:  # it was taken before a fork
+                self.held_back.pop(key, None)
+            elif key in self.held_back:
                 await cache.reader.results.store(io, job, lease, self.held_back.pop(key)[0], missing=False)
             elif not lease.claimed:
                 continue  # borrowed: ending it is up to its holder

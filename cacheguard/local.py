@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any, Protocol
 
 from .counters import Counters, Counts
-from .threads import PerProcess
+from .process import PerProcess, check_fork, unforked
 
 MISS: Any = object()
 
@@ -112,6 +112,8 @@ class LocalTier(PerProcess):
 
     def get(self, key: str) -> Any:
         """The value, or MISS. This is the hot path: it makes no call that it can avoid."""
+        if not unforked[0]:
+            check_fork()
         copy = self.copies.get(key)
         if copy is None:
             return MISS

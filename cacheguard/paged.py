@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from .errors import SerializationError, StoreDown
 from .keys import OURS, digest
+from .process import new_token
 from .reading.job import Job
-from .reading.leases import new_token
 from .reading.reader import Reader
 from .stores.base import Store
 from .waiting import IO

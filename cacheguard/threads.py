@@ -1,13 +1,14 @@
 """Time, and the work that runs beside requests. Threads are daemons, start on first use and are forgotten by a fork."""
 
 import logging
-import os
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
+
+from .process import PerProcess, check_fork, may_start_threads
 
 log = logging.getLogger("cacheguard")
 
@@ -20,30 +21,6 @@ class Clock:
 
     def now(self) -> float:
         return time.monotonic() + self.offset
-
-
-class PerProcess:
-    """Holds state that a forked child must not inherit: sockets, threads, locks and leases."""
-
-    def __init__(self) -> None:
-        _per_process[id(self)] = self
-        self._start_afresh()
-
-    def _start_afresh(self) -> None:
-        raise NotImplementedError
-
-
-# In order of creation, since the later ones rest on the earlier: a worker's id must come from its own tokens.
-_per_process: "weakref.WeakValueDictionary[int, PerProcess]" = weakref.WeakValueDictionary()
-
-
-def _after_fork() -> None:
-    for holder in list(_per_process.values()):
-        holder._start_afresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 def spawn(name: str, target: Callable[..., Any], *args: Any) -> None:
@@ -62,6 +39,9 @@ class Ticker(PerProcess):
         self.running = False
 
     def start(self) -> None:
+        check_fork()
+        if not may_start_threads():
+            return
         self.running = True
         turn = object()
         if self._state.setdefault("turn", turn) is turn:  # atomic, and needs no lock that gevent has not patched
@@ -94,6 +74,9 @@ class Workers(PerProcess):
         self.active = 0
 
     def submit(self, work: Callable[[], None]) -> bool:
+        check_fork()
+        if not may_start_threads():
+            return False
         with self._lock:
             if len(self._queue) >= self.QUEUE:
                 return False

@@ -15,10 +15,14 @@ from collections.abc import Callable, Coroutine
 from types import CoroutineType
 from typing import Any, TypeVar
 
+from .process import check_fork, unforked
+
 T = TypeVar("T")
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    if not unforked[0]:
+        check_fork()
     try:
         coroutine.send(None)
     except StopIteration as done:

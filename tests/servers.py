@@ -70,7 +70,7 @@ class Process:
             self.process = subprocess.Popen(
                 self._command, cwd=self.directory, stdout=log, stderr=log, env=self._env, start_new_session=True
             )
-        until(lambda: listening(self.port) or self.process.poll() is not None, 30)
+        until(lambda: not self.port or listening(self.port) or self.process.poll() is not None, 30)
         assert self.process.poll() is None, self.log.read_text()
 
     def freeze(self):

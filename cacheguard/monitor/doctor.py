@@ -9,7 +9,7 @@ import redis
 
 from ..http.pages import check_views
 from ..keys import LEASE, OURS, companion_suffix
-from ..reading.leases import new_token
+from ..process import new_token
 from ..stores.redis import RedisStore
 from ..stores.redis.link import CHANNEL
 from ..stores.redis.node import Node

@@ -19,8 +19,8 @@ from ..counters import HITS, HOT_KEYS, HOT_RATE, NAMES, READS
 from ..errors import StoreDown
 from ..keys import OURS, digest
 from ..lookups import Lookups
-from ..reading.leases import new_token
-from ..threads import PerProcess, Ticker, log
+from ..process import PerProcess, check_fork, new_token
+from ..threads import Ticker, log
 from ..waiting import SYNC, run
 from .alerts import Alert, Thresholds, judge
 
@@ -86,6 +86,7 @@ class Monitor(PerProcess):
         self._announce_outages()
 
     def stats(self) -> dict[str, Any]:
+        check_fork()
         try:
             if self._ticker.running:
                 self._publish()

@@ -7,7 +7,8 @@ from collections.abc import Callable, Coroutine
 from time import monotonic
 from typing import Any
 
-from ..threads import PerProcess, Ticker, Workers
+from ..process import PerProcess, check_fork
+from ..threads import Ticker, Workers
 from ..waiting import IO, run
 from .host import Host
 
@@ -44,6 +45,7 @@ class Background(PerProcess):
             if inspect.iscoroutine(result := function()):
                 asyncio.run(result)
 
+        check_fork()
         if len(self._later) < 10_000:
             self._later[call] = monotonic() + delay + 0.005
             self._timer.start()

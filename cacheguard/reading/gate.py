@@ -5,12 +5,12 @@ from time import monotonic
 from ..errors import StoreDown, TooManyMisses, Unavailable
 from ..keys import OURS, digest
 from ..policy import Rate
+from ..process import PerProcess, new_token
 from ..stores.base import Store
-from ..threads import PerProcess
 from ..waiting import IO, Slots
 from .host import Host
 from .job import Job
-from .leases import Place, Watchdog, holding, new_token
+from .leases import Place, Watchdog, holding
 
 
 class Permit:

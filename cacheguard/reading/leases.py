@@ -1,7 +1,6 @@
 """Leases that this process holds, and the watchdog that keeps them while their loads run."""
 
 import contextlib
-import itertools
 import os
 import socket
 import threading
@@ -10,32 +9,18 @@ from contextvars import ContextVar
 from time import monotonic
 from typing import Protocol
 
-from ..entry import TOKEN_LENGTH
 from ..errors import StoreDown
 from ..flights import Flight, Flights
 from ..keys import OURS
+from ..process import PerProcess, new_token
 from ..stores.base import Store
-from ..threads import PerProcess, Ticker
+from ..threads import Ticker
 from ..waiting import IO, SYNC, run
 
 LEASE = 2.4  # seconds that a dead holder keeps it
 PATIENCE = 2.0  # seconds that anyone waits for a claim
 _RENEW_AFTER = 0.5
 _MAX_ABANDONED = 1000
-
-
-class _Tokens(PerProcess):
-    """Random for each process, and counted within it: os.urandom on every read would give up the GIL."""
-
-    def _start_afresh(self) -> None:
-        self.prefix, self.serial = os.urandom((TOKEN_LENGTH - 8) // 2).hex().encode(), itertools.count()
-
-
-_tokens = _Tokens()
-
-
-def new_token() -> bytes:
-    return b"%b%08x" % (_tokens.prefix, next(_tokens.serial) & 0xFFFFFFFF)
 
 
 class Renewable(Protocol):
@@ -116,6 +101,12 @@ class Watchdog(PerProcess):
     def _start_afresh(self) -> None:
         self.kept: set[Renewable] = set()
         self._abandoned: set[Callable[[], Awaitable[object]]] = set()
+
+    def _after_fork(self) -> None:
+        for held in self.kept:
+            if isinstance(held, Lease):  # a claim may live on in the child's context, but the lease is the parent's
+                held.ended = True
+        self._start_afresh()
 
     def keep(self, held: Renewable) -> None:
         self.kept.add(held)

@@ -17,9 +17,10 @@ from ..flights import Flights, Questions
 from ..keys import OURS, digest
 from ..local import MISS, LocalTier
 from ..policy import Policy
+from ..process import PerProcess, check_fork, unforked
 from ..stores.base import Store
 from ..stores.memory import MemoryStore
-from ..threads import Clock, PerProcess, Quiet
+from ..threads import Clock, Quiet
 from ..waiting import IO
 from .background import Background
 from .gate import Gate
@@ -66,6 +67,7 @@ class Reader(PerProcess):
 
     def _start_afresh(self) -> None:
         self._has_read = False
+        self.spare.clear()
 
     def tag_key(self, name: str, kind: str = "tag") -> str:
         return f"{OURS}tag:{self.namespace}:{kind}:{name if len(name) <= 200 else digest(name)}"
@@ -90,6 +92,8 @@ class Reader(PerProcess):
 
     async def find(self, io: IO, job: Job) -> Any:
         """The value, or a Lease under which to load it. MISS, if the job only peeks."""
+        if not unforked[0]:
+            check_fork()
         if not self._has_read:
             self._has_read = True
             self.on_first_read()

@@ -2,7 +2,6 @@
 
 import heapq
 import math
-import random
 import threading
 from time import monotonic
 from typing import Any
@@ -10,11 +9,12 @@ from typing import Any
 from ..entry import Entry, dump_exception, load_exception
 from ..errors import SerializationError, StoreDown
 from ..flights import Flights
+from ..process import PerProcess, new_token, randomness
 from ..stores.base import Ending, Store
-from ..threads import Clock, PerProcess
+from ..threads import Clock
 from ..waiting import IO
 from .job import Job
-from .leases import Lease, Watchdog, new_token
+from .leases import Lease, Watchdog
 from .stamps import Revisions, take_stamps
 
 MAX_VALUE = 64 * 2**20
@@ -121,7 +121,7 @@ class Results(PerProcess):
         if missing:
             life, grace = min(life, policy.missing_ttl), 0.0
         if life != math.inf:
-            life *= 1 - policy.jitter * random.random()
+            life *= 1 - policy.jitter * randomness.random()
         if lease.store is self._spare:
             # Other processes' invalidations cannot reach it here.
             longer = policy.stale_if_error if job.outage and life and not missing else 0.0

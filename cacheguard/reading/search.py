@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING, Any
 from ..entry import CLAIM, COOLING, LEASED, UNCACHEABLE, Entry, Found, copy_exception
 from ..errors import StoreDown
 from ..local import MISS
+from ..process import new_token
 from ..stores.base import Mode, Store
 from ..waiting import IO
 from .copies import keep_copy
 from .job import Job, NoValue
-from .leases import PATIENCE, Lease, holding, lease_ms, new_token
+from .leases import PATIENCE, Lease, holding, lease_ms
 from .stamps import stamps_stand, take_stamps
 from .waits import GIVE_UP, wait_for
 

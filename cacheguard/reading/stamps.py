@@ -11,10 +11,11 @@ from typing import Protocol
 from ..entry import Entry
 from ..errors import StoreDown, Unavailable
 from ..keys import OURS, digest
+from ..process import new_token
 from ..stores.base import Store
 from ..waiting import IO, SYNC, run
 from .job import Job
-from .leases import Place, Watchdog, new_token
+from .leases import Place, Watchdog
 
 REVISION = ""  # the name under which a strong entry records its key's revision
 UPDATE_LAPSE = 30.0  # seconds for which a dead writer keeps a key uncached; a frozen one is safe for as long

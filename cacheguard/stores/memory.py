@@ -11,7 +11,8 @@ from redis.exceptions import ResponseError
 from ..entry import BARE, CLAIM, COOLING, LEASED, MISSING, UNCACHEABLE, Found
 from ..errors import SerializationError
 from ..keys import FENCE, OURS, glob_regex
-from ..threads import Clock, PerProcess
+from ..process import PerProcess
+from ..threads import Clock
 from ..waiting import IO
 from .base import LINGER_MS, Ending, Mode, Store
 from .memory_filters import MemoryFilters

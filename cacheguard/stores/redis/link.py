@@ -27,6 +27,7 @@ import hiredis
 import redis
 
 from ...local import Watch
+from ...process import may_start_threads
 from ...threads import log, spawn
 from ...waiting import SYNC, Signal, run
 from .line import INCOMPLETE, Line
@@ -58,7 +59,7 @@ class Link:
         self.pending: Callable[[], Any] = _nothing_pending
 
     def start(self) -> None:
-        if not self._started:
+        if not self._started and may_start_threads():
             with self._lock:
                 first, self._started = not self._started, True
             if first:

@@ -15,7 +15,8 @@ from redis.backoff import NoBackoff
 from redis.maint_notifications import MaintNotificationsConfig
 from redis.retry import Retry
 
-from ...threads import PerProcess, log
+from ...process import PerProcess, check_fork, unforked
+from ...threads import log
 from ...waiting import IO, SYNC, Slots, run
 from .line import Command, Line
 from .link import Link
@@ -55,6 +56,8 @@ class Node(PerProcess):
 
     async def call(self, io: IO, commands: Sequence[Command], timeout: float, repeatable: bool = False) -> list[Any]:
         """Run the commands in one round trip. Error replies are returned; a failure of the server is raised."""
+        if not unforked[0]:
+            check_fork()
         if self.silent_for:
             self.check(timeout)
         slots = self._slots

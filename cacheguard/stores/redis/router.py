@@ -14,7 +14,8 @@ import redis
 from redis.exceptions import AskError, ClusterDownError, MovedError, NoPermissionError, TryAgainError
 
 from ...keys import LEASE, META, OURS, companion_suffix, is_companion, owner
-from ...threads import PerProcess, Ticker, log, spawn
+from ...process import PerProcess, check_fork, unforked
+from ...threads import Ticker, log, spawn
 from ...waiting import IO, SYNC, Signal, Slots, run
 from . import scripts
 from .backlog import Backlog
@@ -85,6 +86,7 @@ class Router(PerProcess):
 
     async def prepare(self, io: IO, keys: Sequence[str], timeout: float | None) -> None:
         """Find the servers, if that is still to do, and pay what is owed on these keys."""
+        check_fork()
         if self._unprepared:
             await self._discover(io)
         if self.backlog.active and self.backlog.owed(keys):
@@ -97,7 +99,7 @@ class Router(PerProcess):
         self, io: IO, key: str, commands: Sequence[Command], timeout: float | None = None, repeatable: bool = False
     ) -> list[Any]:
         """Run commands on the server that holds `key`. Without a timeout, the user's own applies."""
-        if self._unprepared or self.backlog.active:
+        if self._unprepared or self.backlog.active or not unforked[0]:
             await self.prepare(io, (key,), timeout)
         node = self.topology.primary(key)
         replies = await node.call(io, commands, timeout or node.timeout, repeatable)
@@ -110,7 +112,7 @@ class Router(PerProcess):
         self, io: IO, work: Sequence[tuple[str, Sequence[Command]]], timeout: float | None = None, repeat: bool = False
     ) -> list[list[Any]]:
         """Commands for many keys, in a round trip to each server. One that fails does not stop the others."""
-        if self._unprepared or self.backlog.active:
+        if self._unprepared or self.backlog.active or not unforked[0]:
             await self.prepare(io, [key for key, _ in work], timeout)
         return await self._call_each(io, work, timeout, repeat)
 

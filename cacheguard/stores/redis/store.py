@@ -15,6 +15,7 @@ from ...entry import Found
 from ...errors import StoreDown
 from ...keys import FENCE, LEASE, META, OURS, companion_suffix, glob_regex, is_companion, owner
 from ...local import Watch
+from ...process import unforked
 from ...threads import Quiet
 from ...waiting import IO, SYNC, run
 from ..base import FILTER_LOG, FILTER_LOG_WHILE_BUILDING, LINGER_MS, Ending, FilterState, Mode, Store
@@ -36,7 +37,7 @@ class RedisStore(Router, Store):
         self._quiet = Quiet()
 
     async def get(self, io: IO, key: str) -> bytes | None:
-        if self._unprepared or self.backlog.active:
+        if self._unprepared or self.backlog.active or not unforked[0]:
             await self.prepare(io, (key,), None)
         node, commands = self.topology.reader(key), (("GET", key),)
         replies = await node.call(io, commands, node.timeout, True)
@@ -47,7 +48,7 @@ class RedisStore(Router, Store):
     async def get_many(self, io: IO, keys: Sequence[str]) -> list[bytes | None]:
         if self.topology.sharded or not keys:
             return [data for (data,) in await self.call_each(io, [(key, [("GET", key)]) for key in keys], None, True)]
-        if self._unprepared or self.backlog.active:
+        if self._unprepared or self.backlog.active or not unforked[0]:
             await self.prepare(io, keys, None)
         node, commands = self.topology.reader(""), (("MGET", *keys),)
         return (await self.follow(io, node, commands, await node.call(io, commands, node.timeout, True), 0))[0]

@@ -16,6 +16,7 @@ from redis.retry import Retry
 from redis.sentinel import Sentinel
 
 from ...errors import ConfigurationError
+from ...process import PerProcess
 from ...threads import log
 from .node import GUARDED_TIMEOUT, Node, not_sent
 
@@ -91,14 +92,15 @@ class Servers(Topology):
         return [self._node(name, options) for name, options in self._options.items()]
 
 
-class _Discovered(Topology):
+class _Discovered(Topology, PerProcess):
     fails_over = True
 
     def __init__(self, options: Options) -> None:
-        super().__init__()
+        Topology.__init__(self)
         self._options = {name: value for name, value in options.items() if name not in ("host", "port")}
         self._error = "not asked yet"
         _check(self._options)
+        PerProcess.__init__(self)
 
     def at(self, address: Address) -> Node:
         return self.nodes.get(address) or self._node(address, {**self._options, "host": address[0], "port": address[1]})
@@ -118,10 +120,12 @@ class _Discovered(Topology):
 
 class SentinelService(_Discovered):
     def __init__(self, sentinels: Sequence[Address], service: str, options: Options, sentinel_options: Options) -> None:
-        super().__init__(options)
         timeouts = {"socket_timeout": GUARDED_TIMEOUT, "socket_connect_timeout": GUARDED_TIMEOUT}
-        self.sentinel = Sentinel(sentinels, sentinel_kwargs={**sentinel_options, **timeouts})
-        self._service = service
+        self._sentinels, self._sentinel_options, self._service = sentinels, {**sentinel_options, **timeouts}, service
+        super().__init__(options)
+
+    def _start_afresh(self) -> None:
+        self.sentinel = Sentinel(self._sentinels, sentinel_kwargs=self._sentinel_options)
         self._address: Address | None = None
 
     @property
@@ -157,6 +161,8 @@ class Cluster(_Discovered):
     def __init__(self, seeds: Sequence[Address], options: Options) -> None:
         super().__init__(options)
         self._seeds = seeds
+
+    def _start_afresh(self) -> None:
         self._client: RedisCluster | None = None
         self._primaries: set[Address] = set()
         self._refreshed_at = 0.0

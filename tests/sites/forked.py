@@ -1,0 +1,49 @@
+"""A Django site that uses its cache before uWSGI or Celery forks the workers."""
+
+import json
+import os
+import threading
+from urllib.parse import parse_qsl
+
+import django
+from celery import Celery
+
+django.setup()
+
+from django.core.cache import cache  # noqa: E402
+
+from cacheguard.process import new_token, randomness  # noqa: E402
+
+from .shared import slow_render  # noqa: E402
+
+if os.environ.get("SITE_AT_IMPORT") == "true":
+    cache.get("anything")
+    cache.get("named:claimed")
+    for _ in range(20):
+        cache.get_or_set("price", lambda: "at import")
+else:
+    cache.close()  # makes the backend, and no call
+THREADS_AT_IMPORT = [thread.name for thread in threading.enumerate() if thread.name.startswith("cacheguard")]
+
+
+def act(do, key="", value=""):
+    if do == "get":
+        return [cache.get(key) for _ in range(20)]
+    if do == "set":
+        return cache.set(key, value)
+    if do == "load":
+        return cache.get_or_set(key, lambda: value)
+    if do == "slow":
+        return cache.get_or_set(key, slow_render)
+    return {"pid": os.getpid(), "token": new_token()[:16].decode(), "jitter": randomness.random()}
+
+
+def application(environ, start_response):
+    query = dict(parse_qsl(environ["QUERY_STRING"]))
+    result = THREADS_AT_IMPORT if query["do"] == "threads" else act(**query)
+    start_response("200 OK", [("Content-Type", "application/json")])
+    return [json.dumps(result).encode()]
+
+
+app = Celery(broker=os.environ["SITE_REDIS"][:-1] + "5", backend=os.environ["SITE_REDIS"][:-1] + "5")
+app.task(act, name="act")
