@@ -8,7 +8,7 @@ from .decorator import Functions
 from .guard import SETTINGS
 from .http.page import Headers, Page, Rendered
 from .http.pages import check_views, refusal_page
-from .http.reads import Reads, Watched, environ_name, fingerprint, watching
+from .http.reads import Reads, Watched, attribute_text, environ_name, fingerprint, watching
 from .http.visit import Visit, client_address
 from .keys import digest, escape_glob
 from .keyvalues import DEFAULT_TTL, Claims, KeyValues
@@ -31,7 +31,7 @@ def commands() -> Any:
 __all__ = [
     "ASYNC", "Claims", "Cluster", "DEFAULT_TTL", "Functions", "Headers", "Host", "IO", "KeyValues", "MISS", "Page",
     "PolicySpec", "Quiet", "Reads", "RedisStore", "Rendered", "SETTINGS", "SYNC", "SentinelService", "Server",
-    "Servers", "Topology", "Visit", "Watched", "check_views", "client_address", "commands", "dashboard",
-    "environ_name", "digest", "escape_glob", "fill", "fingerprint", "from_url", "key_text", "placeholders",
-    "refusal_page", "run", "settings", "watching",
+    "Servers", "Topology", "Visit", "Watched", "attribute_text", "check_views", "client_address", "commands",
+    "dashboard", "environ_name", "digest", "escape_glob", "fill", "fingerprint", "from_url", "key_text",
+    "placeholders", "refusal_page", "run", "settings", "watching",
 ]  # fmt: skip

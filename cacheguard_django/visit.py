@@ -15,7 +15,19 @@ from django.utils.module_loading import import_string
 from django.utils.timezone import get_current_timezone_name
 from django.utils.translation import get_language
 
-from cacheguard.adapter import IO, Headers, Page, Reads, Rendered, Visit, Watched, fingerprint, key_text, watching
+from cacheguard.adapter import (
+    IO,
+    Headers,
+    Page,
+    Reads,
+    Rendered,
+    Visit,
+    Watched,
+    attribute_text,
+    fingerprint,
+    key_text,
+    watching,
+)
 
 # Attributes of a request that the key covers, that are watched in another way, or that say nothing of the visitor.
 _KNOWN = frozenset({
@@ -112,7 +124,7 @@ class DjangoVisit(Visit):
         if kind == "env":
             return key_text(self.environ.get(part))
         if kind == "request":
-            return key_text(self._own.get(part)) if part in self._own else "absent"
+            return attribute_text(self.request, part)
         if kind == "cookie":
             return repr(self._cookies().get(part))
         if kind == "session":

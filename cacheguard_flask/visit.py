@@ -2,22 +2,36 @@
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from flask import after_this_request
+from flask import Request, after_this_request
 from flask.globals import _cv_app
 from werkzeug.exceptions import HTTPException, NotFound
 from werkzeug.local import LocalProxy
 from werkzeug.utils import cached_property
 
-from cacheguard.adapter import IO, Headers, Page, Reads, Rendered, Visit, fingerprint, key_text, watching
+from cacheguard.adapter import (
+    IO,
+    Headers,
+    Page,
+    Reads,
+    Rendered,
+    Visit,
+    attribute_text,
+    fingerprint,
+    key_text,
+    watching,
+)
 
 from .state import current_user
 
 # Attributes of a request that the key covers, or that say nothing of the visitor.
 _KNOWN = frozenset({
-    "method", "scheme", "server", "root_path", "path", "query_string", "shallow", "_cached_data",
+    "method", "scheme", "server", "root_path", "path", "query_string", "shallow", "_cached_data", "url_rule",
+    "view_args", "routing_exception", "parameter_storage_class", "dict_storage_class", "list_storage_class",
+    "user_agent_class", "trusted_hosts", "_max_content_length",
 })  # fmt: skip
 _FROM_THE_URL = frozenset(
     {"args", "base_url", "full_path", "host", "host_url", "root_url", "url", "url_root", "stream"}
@@ -97,8 +111,7 @@ class FlaskVisit(Visit):
             return repr([fingerprint(self._globals.get(each)) for each in _USERS])
         if part == "_flask_babel":  # Flask-Babel's choices so far
             return repr([str(getattr(self._globals.get(part), each, "")) for each in ("babel_locale", "babel_tzinfo")])
-        found = self._globals if kind == "g" else self._own
-        return key_text(found[part]) if part in found else "absent"
+        return attribute_text(_cv_app.get().g if kind == "g" else self._request, part)
 
     def _cookies(self) -> Any:
         return self._own["cookies"] if "cookies" in self._own else self._request.cookies
@@ -231,7 +244,6 @@ def to_response(app: Any, page: Page, status: str = "") -> Any:
 
 @functools.cache
 def _cached_properties(request_class: type) -> frozenset[str]:
-    members = {name: member for base in reversed(request_class.__mro__) for name, member in vars(base).items()}
-    return frozenset(
-        name for name, member in members.items() if isinstance(member, cached_property | functools.cached_property)
-    )
+    """Flask's own. A hook may have set one of the site's, so that is compared like any other attribute."""
+    members = inspect.getmembers_static(Request, lambda member: isinstance(member, cached_property))
+    return frozenset(name for name, member in members if inspect.getattr_static(request_class, name) is member)

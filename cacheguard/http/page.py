@@ -13,7 +13,7 @@ from ..policy import Policy, Vary
 from .reads import VISITOR, Reads, environ_name
 
 MAX_BODY = 4 * 2**20
-_FORMAT = 1
+FORMAT = 2  # part of every page's key too, so that releases with different formats do not overwrite each other
 Headers = Sequence[tuple[str, str]]
 
 _UNSHARED = re.compile(
@@ -53,13 +53,13 @@ class PageCodec:
     """A line of JSON, and then the body as it is."""
 
     def dumps(self, page: Page) -> bytes:
-        head = [_FORMAT, page.status, page.headers, page.etag, page.reads, page.agreed, page.raised, page.attributes]
+        head = [FORMAT, page.status, page.headers, page.etag, page.reads, page.agreed, page.raised, page.attributes]
         return json.dumps(head).encode() + b"\n" + page.body
 
     def loads(self, data: bytes) -> Page:
         head, _, body = data.partition(b"\n")
         version, status, headers, etag, reads, agreed, raised, attributes = json.loads(head)
-        if version != _FORMAT:
+        if version != FORMAT:
             raise ValueError(f"page format {version}")
         return Page(status, tuple(map(tuple, headers)), body, etag, tuple(reads), agreed, raised, attributes)
 

@@ -19,7 +19,7 @@ from ..policies import Policies, PolicySpec
 from ..policy import Policy
 from ..reading.job import Job, Unshared
 from ..waiting import IO
-from .page import Page, PageCodec, agreement, cache_status, kept_query, not_modified
+from .page import FORMAT, Page, PageCodec, agreement, cache_status, kept_query, not_modified
 from .probe import PROBE, Probe
 from .render import CachedView, PageJob
 from .visit import Visit
@@ -84,7 +84,8 @@ class Pages:
             identity = (visit.method, visit.scheme, visit.host, visit.path, query, visit.context(), policy.scope, user)
         except TypeError:
             return await self._around(io, view, visit, "takes an argument that cannot be part of a key")
-        key = first_key = self._make_key(f"page:{view.name}:{visit.path[:100]}:{digest(repr((identity, declared)))}")
+        variant = digest(repr((FORMAT, identity, declared)))
+        key = first_key = self._make_key(f"page:{view.name}:{visit.path[:100]}:{variant}")
         if probe and probe.capture:
             return await self._capture(io, PageJob(self._reader.host, view, visit, key, first_key, query), probe)
 

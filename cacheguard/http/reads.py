@@ -6,6 +6,7 @@ What counts is what the view read. A page is served only to requests that agree 
 
 import contextlib
 import functools
+import inspect
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
@@ -181,8 +182,9 @@ def watching(
 ) -> Iterator[set[str]]:
     """Report each attribute that is read of `target` before it is written, present or not. Yields those written.
 
-    Its class's own attributes and the `known` ones are not reported. A substitute is handed out in place of the real
-    attribute; if it is a callable in a tuple, that is called on each read and the real attribute is handed out.
+    The `known` ones are not reported, nor is what only computes its result from other attributes. A substitute is
+    handed out in place of the real attribute; if it is a callable in a tuple, that is called on each read and the real
+    attribute is handed out.
     """
     original: Any = type(target)
     written: set[str] = set()
@@ -199,10 +201,47 @@ _STATE = "_cacheguard_watch"
 _UNWATCHED: Any = (lambda name: None, {}, (), set())
 
 
+_FRAMEWORKS = ("django.", "rest_framework.", "flask.", "werkzeug.")
+
+
+def attribute_text(target: Any, name: str) -> str:
+    """The value of an attribute that `watching` reported. A class's default is the same for everyone."""
+    own = vars(target)
+    if name in own:
+        return key_text(own[name])
+    if not _is_settable(inspect.getattr_static(type(target), name, None)):
+        return "absent"
+    try:
+        return key_text(object.__getattribute__(target, name))
+    except AttributeError:
+        return "absent"
+
+
+def _holds_state(target: Any, kind: type, name: str) -> bool:
+    """Whether a hook may have put something of this visitor's under that name, even if the class has the name too."""
+    for base in kind.__mro__:
+        if name in vars(base):
+            member = vars(base)[name]
+            break
+    else:
+        return True
+    if not hasattr(member, "__get__"):  # a default, such as `tenant = None`
+        return True
+    code = getattr(member, "fget", None) or getattr(member, "func", member)
+    if str(getattr(code, "__module__", "")).startswith(_FRAMEWORKS):
+        return inspect.isfunction(member) and name in vars(target)
+    return not isinstance(member, property) or _is_settable(member) or hasattr(member, "__dict__")
+
+
+def _is_settable(member: Any) -> bool:
+    """A slot, or a property with a setter: its value may be kept where the watch does not see it."""
+    if isinstance(member, property):
+        return member.fset is not None
+    return inspect.isdatadescriptor(member)
+
+
 @functools.cache
 def _watched_class(original: Any) -> type:
-    own = frozenset(dir(original))
-
     def __getattribute__(self: Any, name: str) -> Any:
         on_read, substitutes, known, written = object.__getattribute__(self, "__dict__").get(_STATE, _UNWATCHED)
         if name not in written:
@@ -210,7 +249,7 @@ def _watched_class(original: Any) -> type:
                 if type(substitutes[name]) is not tuple:
                     return substitutes[name]
                 substitutes[name][0]()
-            elif name not in own and name not in known and not name.startswith("__"):
+            elif name not in known and not name.startswith("__") and _holds_state(self, original, name):
                 on_read(name)
         return original.__getattribute__(self, name)
 
