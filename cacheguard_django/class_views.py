@@ -7,11 +7,12 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
 from cacheguard.adapter import IO, Page, Reads, key_text, watching
 
-from .visit import DjangoVisit
+from .visit import DjangoVisit, is_cache, is_the_sites, layers_of
 
 _VIEW_ATTRIBUTES = frozenset({
     "args", "kwargs", "request", "headers", "format_kwarg", "action", "action_map", "_negotiator", "_paginator",
@@ -47,6 +48,7 @@ def instance_of(view: Any) -> Any:
 class HandlerVisit(DjangoVisit):
     """What `dispatch` has worked out and left on the view instance may come from the visitor, so it is in the key."""
 
+    is_at_handler = True
     is_dispatch = False  # the cache is around the whole of `dispatch`, not around one handler
 
     def __init__(self, instance: Any, request: Any, handler: Callable[..., Any], args: Any, kwargs: Any) -> None:
@@ -74,7 +76,13 @@ class HandlerVisit(DjangoVisit):
         """A `dispatch` of the site's own gets the response after its handler, and may edit its context or data."""
         dispatches = (vars(base)["dispatch"] for base in type(self._instance).__mro__ if "dispatch" in vars(base))
         own = any(not inspect.unwrap(each).__module__.startswith(("django.", "rest_framework.")) for each in dispatches)
-        return (own and not self.is_dispatch) or super()._may_still_change()
+        return (own and not self.is_dispatch) or self._has_decorated_handler() or super()._may_still_change()
+
+    def _has_decorated_handler(self) -> bool:
+        """Whether a decorator on the handler stands outside the cache."""
+        handler = getattr(self._instance, self.method.lower(), None)
+        layers = list(layers_of(getattr(handler, "__func__", handler)))
+        return any(map(is_cache, layers)) and any(map(is_the_sites, takewhile(lambda each: not is_cache(each), layers)))
 
 
 class RestVisit(HandlerVisit):

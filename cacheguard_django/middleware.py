@@ -17,7 +17,7 @@ from .class_views import policy_of
 from .scope import current_request
 from .shared import default_guard
 from .views import wrap
-from .visit import to_response
+from .visit import is_cache, to_response
 
 
 class CacheGuardMiddleware:
@@ -38,7 +38,7 @@ class CacheGuardMiddleware:
         handler.make_view_atomic = self._cached
 
     def _cached(self, view: Any) -> Any:
-        if getattr(view, "cacheguard_rewrap", (None,))[0] is view:
+        if is_cache(view):
             return self._around_transaction(view)
         # Without settings there is nothing to cache, and the site may be on another backend.
         if getattr(settings, "CACHEGUARD", None) and not policy_of(view):

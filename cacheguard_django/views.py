@@ -64,7 +64,9 @@ def wrap(view: Any, spec: Any = None, fields: dict[str, Any] | None = None, mode
         if instance is None and request is not django_request:
             instance = request.parser_context["view"]
         if instance is None:
-            return await _serve(io, cached, DjangoVisit(request, view, args[1:], kwargs))
+            whole = DjangoVisit(request, view, args[1:], kwargs)
+            whole.is_outermost = fields is None
+            return await _serve(io, cached, whole)
         handler = functools.partial(view, instance) if is_method else view
         visit = handler_visit(instance, request, handler, args[1 + is_method :], kwargs)
         visit.is_dispatch = dispatches

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
 from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
@@ -47,6 +48,9 @@ _DERIVED_FROM_HEADERS = ("accepted_types", "accepted_types_by_precedence")
 
 
 class DjangoVisit(Visit):
+    is_outermost = False  # the middleware has put the cache around the routed view and all its decorators
+    is_at_handler = False
+
     def __init__(self, request: Any, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.request, self._view, self._args, self.arguments = request, view, args, kwargs
         self.environ = meta = request.META
@@ -158,7 +162,7 @@ class DjangoVisit(Visit):
                 response = await self.call_view(io)
                 if not getattr(response, "is_rendered", True):
                     if self._may_still_change():
-                        reads.refuse("is not rendered yet, and middleware or dispatch may still change it")
+                        reads.refuse("is not rendered yet, and code outside the cache may still change it")
                     else:
                         response = await self._finish(io, response)
             except Exception as error:
@@ -174,7 +178,15 @@ class DjangoVisit(Visit):
         return Rendered(response.status_code, list(response.items()), response.content, attributes=attributes)
 
     def _may_still_change(self) -> bool:
-        return _template_middleware(tuple(settings.MIDDLEWARE))
+        return _template_middleware(tuple(settings.MIDDLEWARE)) or self._has_outer_decorator()
+
+    def _has_outer_decorator(self) -> bool:
+        """Whether code of the site's own stands between the URL and the cache, and so gets the response next."""
+        view = getattr(self._own.get("resolver_match"), "func", None)
+        if view is None or self.is_outermost:
+            return False
+        outside = takewhile(lambda layer: self.is_at_handler or not is_cache(layer), layers_of(view))
+        return any(map(is_the_sites, outside))
 
     async def _finish(self, io: IO, response: Any) -> Any:
         return await sync_to_async(response.render)() if io.is_async else response.render()
@@ -298,6 +310,22 @@ def to_response(page: Page, status: str = "") -> Any:
     if page.attributes:
         page.restore_attributes(response)
     return response
+
+
+def layers_of(view: Any) -> Iterator[Any]:
+    """A view's decorators from the outside in, and then the view."""
+    while view is not None:
+        yield view
+        view = getattr(view, "__wrapped__", None)
+
+
+def is_cache(layer: Any) -> bool:
+    return getattr(layer, "cacheguard_rewrap", (None,))[0] is layer
+
+
+def is_the_sites(layer: Any) -> bool:
+    module = getattr(layer, "__globals__", {}).get("__name__", "")
+    return not module.startswith(("django.", "rest_framework.", "cacheguard_django.", "contextlib"))
 
 
 def _is_from_session(user: Any) -> bool:

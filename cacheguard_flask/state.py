@@ -74,6 +74,8 @@ class State:
         self.guard = guard = Guard(prefix=prefix, codec=codec, host=host, **{n.lower(): v for n, v in config.items()})
         host.trusted_proxies = guard.trusted_proxies
         guard.functions.warmable, guard.functions.all = functions.warmable, functions.all
+        # By endpoint: whether the decorators outside the cache have always handed the view's data on unchanged.
+        self.hands_data_on: dict[str, bool] = {}
         self.values = KeyValues(guard.lookups, guard.policies, codec, claims, {}, None, None)
 
 

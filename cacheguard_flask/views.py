@@ -6,10 +6,12 @@ from typing import Any
 
 from flask import Flask
 from flask.globals import _cv_request
+from flask.views import MethodView
 
 from cacheguard import Guard, Policy
 from cacheguard.adapter import SYNC, check_views, run
 
+from .inner import InnerVisit
 from .state import current_state
 from .visit import FlaskVisit
 
@@ -30,7 +32,7 @@ def cached_view(policy: Any = None, **fields: Any) -> Any:
 
         @functools.wraps(view)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return _serve(view, args, kwargs, policy, fields)
+            return _serve(view, args, kwargs, policy, fields, wrapper)
 
         wrapper.cacheguard_policy = (policy, fields)  # type: ignore[attr-defined]
         return wrapper
@@ -38,18 +40,35 @@ def cached_view(policy: Any = None, **fields: Any) -> Any:
     return decorate
 
 
-def _serve(view: Any, args: tuple[Any, ...], kwargs: dict[str, Any], spec: Any, fields: dict[str, Any] | None) -> Any:
+def _serve(
+    view: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    spec: Any,
+    fields: dict[str, Any] | None,
+    wrapper: Any = None,
+) -> Any:
     context, pages = _cv_request.get(), current_state().guard.pages
     own = vars(context)
     # A view inside a cached view is part of that page.
     cached = None if "cacheguard" in own else pages.view(context.request.endpoint or view.__qualname__, spec, fields)
     if cached is None:
         return context.app.ensure_sync(view)(*args, **kwargs)
+    routed = context.app.view_functions.get(context.request.endpoint or "")
+    kind = FlaskVisit if wrapper is None or wrapper is routed or _only_dispatches_to(routed, wrapper) else InnerVisit
     own["cacheguard"] = True
     try:
-        return run(pages.serve(SYNC, cached, FlaskVisit(context, view, args, kwargs)))
+        return run(pages.serve(SYNC, cached, kind(context, view, args, kwargs)))
     finally:
         del own["cacheguard"]
+
+
+def _only_dispatches_to(routed: Any, handler: Any) -> bool:
+    """Whether the route is an undecorated MethodView with this as its `get`."""
+    view_class = getattr(routed, "view_class", None)
+    if view_class is None or hasattr(routed, "__wrapped__") or view_class.decorators:
+        return False
+    return view_class.dispatch_request is MethodView.dispatch_request and getattr(view_class, "get", None) is handler
 
 
 def cache_named_views(app: Flask, guard: Guard) -> None:

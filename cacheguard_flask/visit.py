@@ -117,16 +117,23 @@ class FlaskVisit(Visit):
         return self._own["cookies"] if "cookies" in self._own else self._request.cookies
 
     async def call_view(self, io: IO) -> Any:
-        return self._app.make_response(self._app.ensure_sync(self._view)(*self._args, **self.arguments))
+        return self._to_caller(self._app.ensure_sync(self._view)(*self._args, **self.arguments))
+
+    def _to_caller(self, returned: Any) -> Any:
+        return self._app.make_response(returned)
 
     async def render(self, io: IO, reads: Reads, query: str) -> Rendered:
         with self._watch_session(reads), self._watch_globals(reads), self._watch_request(reads, query):
             try:
                 self.response = response = await self.call_view(io)
             except NotFound as error:
-                if type(error) is not NotFound or error.response or not isinstance(error.description, str):
+                plain = type(error) is NotFound and vars(error).keys() <= {"description", "response"}
+                if not plain or error.response or not isinstance(error.description, str):
                     raise
                 return Rendered(404, (), error.description.encode(errors="replace"), "404")
+        return self._describe(response, reads)
+
+    def _describe(self, response: Any, reads: Reads) -> Rendered:
         streams = response.direct_passthrough or not response.is_sequence
         attributes = {name: value for name, value in vars(response).items() if name not in _RESPONSE_OWN}
         body = None if streams else response.get_data()
@@ -219,7 +226,7 @@ class FlaskVisit(Visit):
 
     def respond(self, page: Page, status: str) -> Any:
         if page.raised:
-            after_this_request(lambda response: self.label(response, [("Cache-Status", status)]))
+            after_this_request(lambda response: FlaskVisit.label(self, response, [("Cache-Status", status)]))
             raise NotFound(page.body.decode() or None)
         return to_response(self._app, page, status)
 
@@ -229,7 +236,7 @@ class FlaskVisit(Visit):
         return response
 
     def fall_back(self, fallback: Any) -> Any:
-        return self._app.make_response(self._app.ensure_sync(fallback)(**self.arguments))
+        return self._to_caller(self._app.ensure_sync(fallback)(**self.arguments))
 
 
 def to_response(app: Any, page: Page, status: str = "") -> Any:

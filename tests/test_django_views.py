@@ -130,9 +130,7 @@ def test_languages_and_time_zones_have_entries_of_their_own(route):
     "text", ["{{ user }}", "{{ request.session.session_key }}", "{% if messages %}{% endif %}", "{{ perms.a }}"]
 )
 def test_a_public_page_that_reads_the_visitor_is_not_stored(route, text):
-    def loads_the_user_first(view):
-        return lambda request: request.user.pk and view(request)
-
+    loads_the_user_first = user_passes_test(lambda user: user.pk)
     route("page", loads_the_user_first(cached_view(scope="public")(lambda request: template(request, text))))
     route("other", cached_view(scope="public")(lambda request: template(request, "nothing")))
     assert 'detail="reads the' in status(member("a"))

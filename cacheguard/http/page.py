@@ -30,6 +30,7 @@ class Rendered(NamedTuple):
     body: bytes | None  # None: a stream or a file, which stays unread
     raised: str = ""  # the view raised this kind of "not found"; the body is its message
     attributes: Mapping[str, Any] = {}  # that the view put on it for middleware, such as xframe_options_exempt
+    returned: str = ""  # the adapter's record of what the view returned, where that was no response
 
 
 class Page(NamedTuple):
@@ -41,6 +42,7 @@ class Page(NamedTuple):
     agreed: str = ""  # a digest of the values that it saw there
     raised: str = ""
     attributes: str = ""  # as JSON
+    returned: str = ""
 
     def restore_attributes(self, response: Any) -> None:
         vars(response).update(json.loads(self.attributes))
@@ -53,15 +55,14 @@ class PageCodec:
     """A line of JSON, and then the body as it is."""
 
     def dumps(self, page: Page) -> bytes:
-        head = [FORMAT, page.status, page.headers, page.etag, page.reads, page.agreed, page.raised, page.attributes]
-        return json.dumps(head).encode() + b"\n" + page.body
+        return json.dumps([FORMAT, page.status, page.headers, *page[3:]]).encode() + b"\n" + page.body
 
     def loads(self, data: bytes) -> Page:
         head, _, body = data.partition(b"\n")
-        version, status, headers, etag, reads, agreed, raised, attributes = json.loads(head)
+        version, status, headers, etag, reads, *rest = json.loads(head)
         if version != FORMAT:
             raise ValueError(f"page format {version}")
-        return Page(status, tuple(map(tuple, headers)), body, etag, tuple(reads), agreed, raised, attributes)
+        return Page(status, tuple(map(tuple, headers)), body, etag, tuple(reads), *rest)
 
 
 def why_not_stored(rendered: Rendered, reads: Reads, policy: Policy) -> str | None:
@@ -116,6 +117,7 @@ def to_page(rendered: Rendered, reads: Reads, policy: Policy) -> Page:
         agreed,
         rendered.raised,
         json.dumps(rendered.attributes) if rendered.attributes else "",
+        rendered.returned,
     )
 
 

@@ -106,7 +106,7 @@ class Pages:
                 if agreed != page.agreed:
                     key = f"{first_key}:{digest(repr((key, page.reads, agreed)))}"
                     continue
-            if "HTTP_IF_NONE_MATCH" in environ:
+            if "HTTP_IF_NONE_MATCH" in environ and visit.may_answer_304:
                 page = not_modified(page, environ["HTTP_IF_NONE_MATCH"]) or page
             return visit.respond(page, status)
         return await self._around(io, view, visit, "varies too much")
@@ -140,7 +140,7 @@ class Pages:
         if job.outcome != "miss":
             return page
         status = _status(job)
-        if short := not_modified(page, visit.environ.get("HTTP_IF_NONE_MATCH", "")):
+        if visit.may_answer_304 and (short := not_modified(page, visit.environ.get("HTTP_IF_NONE_MATCH", ""))):
             return visit.respond(short, status)
         return job.own_response(status, page)
 

@@ -75,7 +75,7 @@ class PageJob(_PageLoad):
         if self.view_error:
             raise self.view_error
         headers = page.headers if page else ()
-        if self.visit.response is None:  # the view raised "not found"
+        if self._rendered.raised:
             return self.visit.respond(Page(404, (), self._rendered.body or b"", raised=self._rendered.raised), status)
         if not page and self.view.policy.scope == "user":
             headers = tuple(private([each for each in self._rendered.headers if each[0].lower() == "cache-control"]))

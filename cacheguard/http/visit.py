@@ -20,6 +20,7 @@ class Visit(ABC):
     path: str
     query: str
     response: Any = None  # the view's own, once it has rendered
+    may_answer_304 = True
 
     @abstractmethod
     def context(self) -> str:
