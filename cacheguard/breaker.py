@@ -16,7 +16,7 @@ class Breaker(PerProcess):
         super().__init__()
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._buckets: deque[list[float]] = deque()  # [start, calls, errors, seconds]
         self._closed_to: float | None = None  # while open: when the next probe may go
 

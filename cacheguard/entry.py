@@ -2,10 +2,12 @@
 
 The value's own bytes carry nothing of ours. Beside them, with the same expiry, stands its meta:
 
-    1 <token> <life ms> <grace ms> <cost ms> <stamps as JSON, if any>
+    1 <token>@<epoch> <life ms> <grace ms> <cost ms> <stamps as JSON, if any>
 
 The first field is the format version. The value is fresh until `grace` before its key expires, so freshness is
 measured by the store's clock alone. A value without meta is bare: something else wrote it.
+
+The epoch, if there is one, names the servers that held the key and its tags when the load began: see reading/stamps.py.
 """
 
 import json
@@ -14,6 +16,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from .codecs import Codec
+from .interruptions import reraise_interruption
 from .process import TOKEN_LENGTH
 
 FORMAT = b"1"
@@ -38,6 +41,7 @@ class Found(NamedTuple):
     lease_ttl: int
     granted: bool = False  # the reader now holds the lease
     fence: int = 0  # ms until a delayed delete falls due
+    epoch: bytes = b""  # of the server that answered
 
     @property
     def identity(self) -> bytes:
@@ -54,7 +58,7 @@ class Found(NamedTuple):
 class Entry:
     """A result in its stored form. Each caller decodes an object of its own from it."""
 
-    __slots__ = ("data", "raises", "fresh_for", "life", "cost", "stamps")
+    __slots__ = ("data", "raises", "fresh_for", "life", "cost", "stamps", "epoch", "suspect")
 
     def __init__(
         self,
@@ -64,6 +68,7 @@ class Entry:
         cost: float = 0.0,
         stamps: dict[str, str] | None = None,
         raises: bool = False,
+        epoch: bytes = b"",
     ) -> None:
         self.data = data
         self.fresh_for = fresh_for  # seconds from when it was read; negative once stale
@@ -71,11 +76,13 @@ class Entry:
         self.cost = cost
         self.stamps = stamps
         self.raises = raises  # `data` is a remembered exception
+        self.epoch = epoch
+        self.suspect = False  # a server has changed since, and may have lost its invalidation
 
     @classmethod
     def parse(cls, found: Found, bare_grace: float = 0.0) -> "Entry | None":
         """None if nothing is stored, or nothing that this version can read."""
-        data, ttl, meta, lease, lease_ttl, _, _ = found
+        data, ttl, meta, lease, lease_ttl, _, _, _ = found
         raises = data is None
         if data is None:
             if not lease or lease[:1] != MISSING:
@@ -86,16 +93,20 @@ class Entry:
         if meta is None:
             return cls(data, left - bare_grace)
         try:
-            version, _, life, grace, cost, stamps = meta.split(b" ", 5)
+            version, token, life, grace, cost, stamps = meta.split(b" ", 5)
             if version != FORMAT:
                 return None
             left -= int(grace) / 1000
-            return cls(data, left, int(life) / 1000, int(cost) / 1000, json.loads(stamps) if stamps else None, raises)
-        except ValueError:
+            tags = json.loads(stamps) if stamps else None
+            if tags is not None and not (type(tags) is dict and all(type(stamp) is str for stamp in tags.values())):
+                return None
+            return cls(data, left, int(life) / 1000, int(cost) / 1000, tags, raises, token[TOKEN_LENGTH + 1 :])
+        except (ValueError, OverflowError, RecursionError):
             return None
 
     def meta(self, token: bytes, grace: float) -> bytes:
         stamps = json.dumps(self.stamps).encode() if self.stamps else b""
+        token = b"%b@%b" % (token, self.epoch) if self.epoch else token
         return b"%b %b %d %d %d %b" % (FORMAT, token, self.life * 1000, grace * 1000, self.cost * 1000, stamps)
 
     def refresh_ahead(self, hot: bool, lead: float | None = None) -> float:
@@ -114,7 +125,8 @@ def dump_exception(error: Exception, codec: Codec) -> bytes:
     name = _class_name(type(error))
     try:
         return codec.dumps([name, list(error.args), vars(error)])
-    except Exception:
+    except Exception as failure:
+        reraise_interruption(failure)
         return codec.dumps([name, [str(error)], {}])
 
 
@@ -131,7 +143,8 @@ def copy_exception(error: Exception) -> Exception:
     """A twin for another caller to raise: raising one object in many threads tangles its traceback."""
     try:
         twin = _rebuild(type(error), error.args, vars(error))
-    except Exception:
+    except Exception as failure:
+        reraise_interruption(failure)
         return error
     twin.__cause__ = error.__cause__
     return twin.with_traceback(error.__traceback__)

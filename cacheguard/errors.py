@@ -28,7 +28,8 @@ class TooManyMisses(Unavailable):
 class StoreDown(Exception):
     """The store could not serve a guarded operation. Callers of the guard never see it."""
 
-    def __init__(self, reason: str, *, outage: bool = False, sent: bool = False) -> None:
+    def __init__(self, reason: str, *, outage: bool = False, sent: bool = False, broken: bool = False) -> None:
         super().__init__(reason)
         self.outage = outage  # the server's breaker is open, so its recovery will be announced
         self.sent = sent  # the command may still run on the server
+        self.broken = broken  # only the connection failed, so another may do

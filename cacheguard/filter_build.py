@@ -7,6 +7,7 @@ from typing import Any
 from .bloom import Bloom, canonical
 from .errors import StoreDown
 from .process import new_token
+from .reading.stamps import provisional
 from .stores.base import Store
 from .waiting import SYNC
 
@@ -19,6 +20,7 @@ async def build(
 ) -> tuple[dict[str, Any], Bloom, int]:
     """Returns the new filter's header, its bits, and the position in the log that they reach."""
     generation = new_token().decode()
+    epoch = provisional(store, *await store.epochs(SYNC, [key]))
     # From the oldest logged member, not from now: its row may have been uncommitted when the stream passed.
     position = await store.filter_begin(SYNC, key, generation)
     bloom, count, highest = _stream(members, capacity, error_rate, progress)
@@ -28,6 +30,7 @@ async def build(
     await store.filter_upload(SYNC, key, generation, memoryview(bloom.bits))
     header = {"generation": generation, "scheme": bloom.scheme, "capacity": capacity, "built": time.time()}
     header |= {"slices": bloom.slices, "slice_bits": bloom.slice_bits, "size": bloom.size, "highest": highest}
+    header["epoch"] = epoch.decode()
     bits_set = bloom.bits.count()
     for _ in range(10_000):
         state = await store.filter_state(SYNC, key, position)

@@ -15,12 +15,14 @@ from . import settings
 from .bloom import Bloom, canonical
 from .errors import StoreDown, Unavailable
 from .filter_build import build
+from .interruptions import reraise_interruption
 from .keys import OURS, digest
 from .local import Watch
 from .policy import Rate
 from .process import PerProcess, check_fork
 from .reading.leases import Place
 from .reading.reader import Reader
+from .reading.stamps import is_suspect, provisional
 from .stores.base import FilterState
 from .threads import log
 from .waiting import ASYNC, IO, SYNC, run
@@ -104,7 +106,7 @@ class Filter(PerProcess):
     def info(self) -> dict[str, Any]:
         """Its state, and if it is ready its size in bytes, members, capacity, fill and age in seconds."""
         try:
-            header = run(self._store.filter_state(SYNC, self._key, None)).header
+            header = run(self._state(SYNC, None)).header
         except StoreDown:
             return {"name": self.name, "state": "unreachable"}
         bloom = _bloom_for(header)
@@ -164,6 +166,7 @@ class Filter(PerProcess):
         try:
             rows = await io.blocking(fetch)
         except Exception as error:
+            reraise_interruption(error)
             self._reader.quiet.warn(f"newer {self._key}", "The filter %r could not catch up: %r", self.name, error)
             return True
         # Rows that only our transaction can see must not move the mark past rows that others have yet to commit.
@@ -178,16 +181,18 @@ class Filter(PerProcess):
                 await self._add_batch(
                     io, texts[start : start + _BATCH], highest if start + _BATCH >= len(texts) else None
                 )
-        except StoreDown:
+        except BaseException as error:
             # The filter must not outlive a member that it missed. This is sent as soon as Redis answers.
             self._copy = None
             await self._store.invalidate(io, [self._key])
-            return
+            if isinstance(error, StoreDown):
+                return
+            raise
         self._added += len(texts)
         if self._added >= 200:  # look at its fill now and then, even if nothing is ever denied here
             self._added = 0
             with contextlib.suppress(StoreDown):
-                if (state := await self._store.filter_state(io, self._key, None)).header:
+                if (state := await self._state(io, None)).header:
                     self._judge(state)
 
     async def _add_batch(self, io: IO, texts: list[str], highest: int | None) -> None:
@@ -201,13 +206,22 @@ class Filter(PerProcess):
                 self._shape = (header["generation"], bloom)
         raise StoreDown("the filter was hashed differently")
 
+    async def _state(self, io: IO, position: int | None) -> FilterState:
+        """A filter from before its server changed may lack members, so it counts as absent."""
+        state = await self._store.filter_state(io, self._key, position)
+        if state.header:
+            epoch = provisional(self._store, *await self._store.epochs(io, [self._key]))
+            if is_suspect(str(state.header.get("epoch", "")).encode(), epoch):
+                return state._replace(header=None)
+        return state
+
     async def _sync(self, io: IO) -> _Copy | None:
         """A current copy, if there can be one now."""
         copy, now = self._copy, self._reader.clock.now()
         if not copy and now < self._not_before.get("sync", 0):
             return None
         try:
-            state = await self._store.filter_state(io, self._key, copy.position if copy else None)
+            state = await self._state(io, copy.position if copy else None)
             if copy and self._advance(copy, state):
                 self._judge(state, copy.bloom)
                 return copy
@@ -227,7 +241,7 @@ class Filter(PerProcess):
         with contextlib.suppress(StoreDown):
             bloom.bits.frombytes(await self._store.filter_bitmap(io, self._key, bloom.size))
             # Asking again shows a swap or an eviction that happened meanwhile, and brings what was added.
-            latest = await self._store.filter_state(io, self._key, state.position)
+            latest = await self._state(io, state.position)
             if len(bloom.bits) == bloom.size * 8 and self._advance(copy, latest):
                 self._copy, self._not_before["sync"] = copy, 0
                 return copy
@@ -259,6 +273,8 @@ class Filter(PerProcess):
         def rebuild() -> None:
             resting, began, ran = f"{OURS}rebuilt:{self._id}", monotonic(), True
             try:
+                epoch = provisional(self._store, *run(self._store.epochs(SYNC, [self._key])))
+                resting += epoch.decode()  # a rest that was earned on another server does not count
                 if run(self._store.recall(SYNC, [resting]))[0]:
                     return
                 try:
@@ -282,6 +298,7 @@ def _bloom_for(header: dict[str, Any] | None) -> Bloom | None:
     """An empty Bloom of the stored shape, if this process hashes as its builder did."""
     try:
         bloom = header and Bloom(header["slices"], header["slice_bits"])
-        return bloom if header and bloom and bloom.scheme == header["scheme"] else None
-    except (KeyError, TypeError):
+        sound = header and bloom and {"generation", "capacity", "built"} <= header.keys()
+        return bloom if sound and header and bloom and bloom.scheme == header["scheme"] else None
+    except (KeyError, TypeError, ValueError, ArithmeticError):
         return None

@@ -5,52 +5,57 @@ so it cannot be handed the result of a load that was invalidated before it arriv
 """
 
 import threading
-from typing import Any
+from typing import Any, Protocol
 
-from .entry import Entry, Found
+from .entry import LEASED, Entry, Found
 from .process import PerProcess
 from .waiting import IO, Signal
 
 
 class Flight:
-    __slots__ = ("key", "token", "done", "awaited", "loading", "woken", "result", "thread")
+    __slots__ = ("key", "token", "done", "awaited", "loading", "woken", "result", "leader", "thread")
 
-    def __init__(self, key: str, token: bytes) -> None:
-        self.key, self.token = key, token
+    def __init__(self, key: str, token: bytes, leader: object) -> None:
+        self.key, self.token, self.leader = key, token, leader
         self.done = Signal()
         self.awaited = False
         self.loading = False  # its leader runs the load, and is not yet storing the result
         self.woken: Signal | None = None  # its leader waits for another process's load
         self.result: Entry | Exception | None = None  # None: ask the store again
-        self.thread: Any = None  # set when a task leads it
+        self.thread: int | None = threading.get_ident()  # its leader's, which must not block on it
 
 
 class Flights(PerProcess):
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._open: dict[str, dict[bytes, Flight]] = {}
 
-    def join(self, key: str, token: bytes) -> tuple[Flight, bool]:
+    def join(self, key: str, token: bytes, leader: object) -> tuple[Flight, bool]:
         """The flight for this lease, and whether the caller leads it."""
         with self._lock:
             flights = self._open.setdefault(key, {})
             if token in flights:
                 return flights[token], False
-            flight = flights[token] = Flight(key, token)
+            flight = flights[token] = Flight(key, token, leader)
             return flight, True
 
     def finish(self, flight: Flight, result: Entry | Exception | None) -> None:
         with self._lock:
             flights = self._open.get(flight.key, {})
             if flights.get(flight.token) is flight:
-                del flights[flight.token]
+                flights.pop(flight.token, None)
                 if not flights:
-                    del self._open[flight.key]
+                    self._open.pop(flight.key, None)
         if not flight.done.fired:
             flight.result = result
-            flight.done.fire()
-            if flight.woken:
-                flight.woken.fire()
+        flight.done.fire()
+        if flight.woken:
+            flight.woken.fire()
+
+    def abandon(self, key: str, leader: object) -> None:
+        for flight in list(self._open.get(key, {}).values()):
+            if flight.leader is leader:
+                self.finish(flight, None)
 
     def has_waiters(self) -> bool:
         with self._lock:
@@ -62,7 +67,7 @@ class Flights(PerProcess):
             return
         with self._lock:
             groups = list(self._open.values()) if key is None else [self._open.get(key, {})]
-            flights = [flight for group in groups for flight in group.values()]
+            flights = [flight for group in groups for flight in list(group.values())]
         for flight in flights:
             if flight.woken:
                 flight.woken.fire()
@@ -70,13 +75,20 @@ class Flights(PerProcess):
                 self.finish(flight, None)  # the load was invalidated, so its waiters need not sit it out
 
 
-class _Turn(Signal):
-    __slots__ = ("found", "batch")
+class Asker(Protocol):
+    token: bytes
+
+    async def ask(self, mode: Any, over: bytes) -> Found: ...
+
+
+class _Question(Signal):
+    __slots__ = ("found", "following", "thread")
 
     def __init__(self) -> None:
-        super().__init__()
+        self.fired, self.waiters = False, {}
         self.found: Found | None = None
-        self.batch: list[_Turn] | None = None  # set if it is to ask, for itself and for these
+        self.following: list[_Question] = []  # the first of these asks next, for all of them
+        self.thread = threading.get_ident()
 
 
 class Questions(PerProcess):
@@ -87,45 +99,41 @@ class Questions(PerProcess):
     """
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
         # Threads and tasks queue apart: a blocked thread may be the very loop that another's read needs.
-        self._queues: tuple[dict[str, list[_Turn]], ...] = ({}, {})
+        self._asking: tuple[dict[str, _Question], ...] = ({}, {})
 
-    def begin(self, io: IO, key: str) -> _Turn | None:
-        """None if the caller is to ask now, and then call `end`. Otherwise its place in the queue."""
-        queues = self._queues[io.is_async]
-        with self._lock:
-            if key not in queues:
-                queues[key] = []
-                return None
-            queues[key].append(turn := _Turn())
-            return turn
-
-    async def wait(self, io: IO, key: str, turn: _Turn) -> None:
-        """Afterwards the turn has an answer, or a batch to ask for, or neither: then the caller asks alone."""
+    async def ask(self, io: IO, key: str, asker: Asker) -> Found:
+        asking, ours = self._asking[io.is_async], _Question()
         try:
-            await io.wait(turn, 1.0)
+            try:
+                running = asking.setdefault(key, ours)
+                if running is not ours:
+                    running.following.append(ours)
+                    first = running.following[0]
+                    awaited = running if first is ours else first
+                    if not io.is_async and ours.thread in (running.thread, awaited.thread):
+                        return await asker.ask(
+                            "need", b""
+                        )  # a signal handler cannot wait for the call that it interrupted
+                    await io.wait(awaited, 1.0)
+                    if first is not ours:
+                        return first.found or await asker.ask("need", b"")
+                    asking[key] = ours
+                found = await asker.ask("need", b"")
+                ours.found = (
+                    found._replace(granted=False, lease=LEASED + asker.token)
+                    if found.granted and running is not ours
+                    else found
+                )
+                return found
+            finally:
+                _end(asking, key, ours)
         except BaseException:
-            if not self._withdraw(turn):
-                self.end(io, key, turn.batch, None)
+            _end(asking, key, ours)  # again, in case a signal handler raised in the middle of that
             raise
-        self._withdraw(turn)
 
-    def end(self, io: IO, key: str, batch: list[_Turn] | None, found: Found | None) -> None:
-        queues, following = self._queues[io.is_async], None
-        with self._lock:
-            if queue := queues.pop(key, None):
-                if queue := [turn for turn in queue if not turn.fired]:
-                    queues[key], following = [], queue[0]
-                    following.batch = queue[1:]
-        if following:
-            following.fire()
-        for turn in batch or ():
-            turn.found = found
-            turn.fire()
 
-    def _withdraw(self, turn: _Turn) -> bool:
-        """False if it has been chosen to ask."""
-        with self._lock:
-            turn.fired = True
-            return turn.batch is None
+def _end(asking: dict[str, _Question], key: str, question: _Question) -> None:
+    if asking.get(key) is question:
+        asking.pop(key, None)
+    question.fire()

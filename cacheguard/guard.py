@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -56,7 +56,7 @@ class Guard:
         hot_keys: Iterable[str] = (),
         local_memory: int = 64 * 2**20,
         outage_loads: int = 10,
-        etcd: str | None = None,
+        etcd: str | Sequence[str] | None = None,
         alerts: Mapping[str, float] | None = None,
         on_alert: Callable[[Alert], Any] | str | None = None,
         trusted_proxies: int = 0,

@@ -18,6 +18,18 @@ META, LEASE, FENCE = "~cg:m", "~cg:l", "~cg:f"
 _SLOTS = 16384
 
 
+def encode_key(key: str) -> bytes:
+    """A lone surrogate, as a JSON request can hold, is text like any other."""
+    return key.encode("utf-8", "surrogatepass")
+
+
+def decode_key(raw: bytes) -> str:
+    try:
+        return raw.decode("utf-8", "surrogatepass")
+    except UnicodeDecodeError:  # another client's
+        return raw.decode(errors="replace")
+
+
 def companion_suffix(key: str) -> str:
     """What follows a companion's prefix. Redis hashes the text in a key's first braces, or else the whole key."""
     if "}" not in key and key:
@@ -25,7 +37,7 @@ def companion_suffix(key: str) -> str:
     start = key.find("{")
     if start >= 0 and key.find("}", start) > start + 1:
         return f"={key}"
-    return f"#{{{_slot_tags()[crc_hqx(key.encode(), 0) % _SLOTS]}}}{key}"
+    return f"#{{{_slot_tags()[crc_hqx(encode_key(key), 0) % _SLOTS]}}}{key}"
 
 
 def is_companion(key: str) -> bool:
@@ -51,7 +63,7 @@ def _slot_tags() -> dict[int, int]:
 
 
 def digest(text: str) -> str:
-    return hashlib.blake2b(text.encode("utf-8", "surrogatepass"), digest_size=16).hexdigest()
+    return hashlib.blake2b(encode_key(text), digest_size=16).hexdigest()
 
 
 def escape_glob(text: str) -> str:

@@ -5,9 +5,11 @@ get, compute and set. There the `get` that misses takes the lease, as a claim, a
 """
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any
+
+from redis.exceptions import ClusterDownError, OutOfMemoryError, RedisError, ResponseError
 
 from .codecs import Codec
 from .entry import Entry
@@ -18,7 +20,7 @@ from .lookups import Lookups
 from .policies import Policies
 from .reading import writes
 from .reading.job import Job, NoValue
-from .reading.leases import PATIENCE, Lease, holding
+from .reading.leases import PATIENCE, Lease, holding, inside_load
 from .stores.base import LINGER_MS
 from .waiting import IO, SYNC, run
 
@@ -93,10 +95,26 @@ class KeyValues:
         self._lookups.tag(job, arguments)
         return job
 
+    def forgives(self, error: Exception, keys: Iterable[Any]) -> bool:
+        """Inside a load, code that caches for itself must not turn an outage into an error. Sessions are state."""
+        away = not isinstance(error, ResponseError) or isinstance(error, OutOfMemoryError | ClusterDownError)
+        if not (inside_load() and (away or not all(self.store.servers().values()))):
+            return False
+        return not (self._never and any(str(key).startswith(self._never) for key in keys))
+
     async def get(self, io: IO, key: str, full: str, default: Any) -> Any:
         if self.may_be_named(key) and (job := self.named(key, full)):
-            return await self._get_or_claim(io, job, default)
-        data = await self.store.get(io, full)
+            try:
+                return await self._get_or_claim(io, job, default)
+            except BaseException:
+                self.reader.clean_up(job)
+                raise
+        try:
+            data = await self.store.get(io, full)
+        except RedisError as error:
+            if not self.forgives(error, [key]):
+                raise
+            return default
         return default if data is None else self._codec.loads(data)
 
     async def get_many(self, io: IO, keys: Mapping[str, Any]) -> dict[Any, Any]:
@@ -109,7 +127,13 @@ class KeyValues:
                     plain[full] = key
                 elif (value := await self.peek(io, job)) is not MISS:
                     found[key] = value
-        for key, data in zip(plain.values(), await self.store.get_many(io, list(plain)), strict=True):
+        try:
+            stored = await self.store.get_many(io, list(plain))
+        except RedisError as error:
+            if not self.forgives(error, plain.values()):
+                raise
+            return found
+        for key, data in zip(plain.values(), stored, strict=True):
             if data is not None:
                 found[key] = loads(data)
         return found
@@ -120,6 +144,8 @@ class KeyValues:
             value = await self.reader.find(io, job)
         except job.source.missing:
             return MISS
+        finally:
+            self.reader.clean_up(job)
         return MISS if type(value) is Lease else value
 
     async def set(self, io: IO, key: str, full: str, value: Any, ttl: Any, default_ttl: Any, only: str = "") -> bool:
@@ -131,10 +157,19 @@ class KeyValues:
         if ms is not None and ms <= 0:
             return await self.store.ttl(io, full) == -2 if only == "NX" else bool(await self.delete(io, [full]))
         if job and (not only or (only == "NX" and self._claimed_while_absent(full))):
-            job.ttl = ttl
-            return await self._set_loaded(io, key, job, value)
+            job.ttl, claim = ttl, self._claims().open.get(full)
+            try:
+                return await self._set_loaded(io, key, job, value)
+            except BaseException:
+                if claim:
+                    self.reader.clean_up(claim[1])
+                raise
         try:
             return await self.store.set(io, full, self._codec.dumps(value), ms, only)
+        except RedisError as error:
+            if only or not self.forgives(error, [key]):
+                raise
+            return False
         finally:
             if job or self.reader.spare.is_in_use:
                 await self.forget(io, [full])
@@ -152,6 +187,9 @@ class KeyValues:
             return
         try:
             await self.store.set_many(io, plain, ms)
+        except RedisError as error:
+            if not self.forgives(error, (key for key, _, _ in items)):
+                raise
         finally:
             await writes.forget_spare(self.reader, io, list(plain))
 
@@ -205,7 +243,9 @@ class KeyValues:
             await claims.end_some(io, [next(iter(claims.open))])
         claims.open[full] = (self, job, value)
         if value.flight:
-            value.claimed = True
+            if not io.is_async:  # a claim can outlive its thread, whose id is then given to another
+                value.flight.thread = None
+            value.claimed, value.renders = True, job.source.name in self._always.values()
             holding.set((*(lease for lease in holding.get()[-_MAX_CLAIMS:] if not lease.ended), value))
         return default
 

@@ -99,7 +99,11 @@ class LocalTier(PerProcess):
         super().__init__()
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._editing = False
+        self._empty()
+
+    def _empty(self) -> None:
         self.copies: dict[str, Copy] = {}
         self._trial, self._main, self._missing = _Queue(), _Queue(), _Queue()
         self._touched: set[Copy] = set()
@@ -152,33 +156,54 @@ class LocalTier(PerProcess):
         return mark in self._seen_before or self.pinned(key)
 
     def put(self, copy: Copy) -> None:
-        if copy.size > self._room // 8:
-            return
-        with self._lock:
-            queue = self._missing if copy.missing else self._trial
-            if old := self.copies.get(copy.key):
-                if old.queue is self._main and not copy.missing:
-                    queue = self._main
-                self._remove(old)
-                copy.credit = old.credit
-            self.copies[copy.key] = copy
-            self._enqueue(copy, queue)
-            while self._missing.size > self._room // 16:
-                self._remove(next(iter(self._missing.copies.values())))
-            spared = 0
-            while self.size > self._room - self._room // 16 + self._missing.size:
-                spared += self._evict_one(spare_pinned=spared < 1000)
+        if copy.size <= self._room // 8:
+            self._edit(self._put, copy)
 
     def clear(self) -> None:
-        with self._lock:
-            for copy in list(self.copies.values()):
-                self._remove(copy)
+        for copy in list(self.copies.values()):
+            copy.until = 0.0
+        self._edit(self._remove_all)
 
     def settle(self) -> None:
         """Move the hits that copies have counted into the counters."""
+        self._edit(self._settle_all)
+
+    def _edit(self, change: Callable[..., None], *args: Copy) -> None:
+        """A signal handler may raise, or call the cache, in the middle of a change to the queues."""
         with self._lock:
-            while self._touched:
-                self._settle(self._touched.pop())
+            if self._editing:
+                return
+            try:
+                self._editing = True
+                change(*args)
+            except BaseException:
+                self._empty()
+                raise
+            finally:
+                self._editing = False
+
+    def _put(self, copy: Copy) -> None:
+        queue = self._missing if copy.missing else self._trial
+        if old := self.copies.get(copy.key):
+            if old.queue is self._main and not copy.missing:
+                queue = self._main
+            self._remove(old)
+            copy.credit = old.credit
+        self.copies[copy.key] = copy
+        self._enqueue(copy, queue)
+        while self._missing.size > self._room // 16:
+            self._remove(next(iter(self._missing.copies.values())))
+        spared = 0
+        while self.size > self._room - self._room // 16 + self._missing.size:
+            spared += self._evict_one(spare_pinned=spared < 1000)
+
+    def _remove_all(self) -> None:
+        for copy in list(self.copies.values()):
+            self._remove(copy)
+
+    def _settle_all(self) -> None:
+        while self._touched:
+            self._settle(self._touched.pop())
 
     def hurry(self, key: str) -> None:
         """The key has turned hot: send a reader to the store when the last tenth of its life begins."""

@@ -6,10 +6,12 @@ before the index is, so a page can never come from another load than the index t
 
 import contextlib
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .errors import SerializationError, StoreDown
+from .interruptions import reraise_interruption
 from .keys import OURS, digest
 from .process import new_token
 from .reading.job import Job
@@ -47,9 +49,8 @@ async def store_pages(reader: Reader, io: IO, job: Job, items: Sequence[Any], si
         for number, data in enumerate(pages, 1):
             await store.remember(io, _page_key(load, number), data, ms)
         await store.remember(io, latest, f"{load} {len(pages)}".encode(), ms)
-        if before:
-            old, count = before.decode().split()
-            await store.shorten(io, [_page_key(old, number + 1) for number in range(int(count))], _LINGER_MS)
+        if old := re.fullmatch(rb"([0-9a-f]+) (\d{1,7})", before or b""):
+            await store.shorten(io, [_page_key(old[1].decode(), n + 1) for n in range(int(old[2]))], _LINGER_MS)
 
     try:
         await write(reader.store)
@@ -64,11 +65,13 @@ async def fetch_pages(reader: Reader, io: IO, job: Job, index: Sequence[Any], nu
     count = math.ceil(total / size)
     keys = [_page_key(load, each) for each in (range(1, count + 1) if number is None else [number]) if each <= count]
     for store in (reader.store, reader.spare):
-        with contextlib.suppress(StoreDown, ValueError):
+        try:
             found = await store.recall(io, keys)
             if None not in found:
                 items = [item for data in found if data for item in job.source.codec.loads(data)]
                 return items if number is None else ListPage(items, number, count, total)
+        except Exception as error:  # the store is down, or a page cannot be decoded
+            reraise_interruption(error)
     return None
 
 

@@ -3,6 +3,7 @@
 uWSGI forks in C and runs no fork hook. So every way into the guard first asks `unforked[0]`, or calls `check_fork`.
 """
 
+import atexit
 import itertools
 import mmap
 import os
@@ -10,7 +11,7 @@ import random
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 TOKEN_LENGTH = 24
 _MADV_WIPEONFORK = 18  # Linux 4.14 and newer; the mmap module has no name for it
@@ -100,3 +101,30 @@ def new_token() -> bytes:
     if not unforked[0]:
         check_fork()
     return b"%b%08x" % (randomness.token_prefix, next(randomness.serial) & 0xFFFFFFFF)
+
+
+class _AtExit:
+    """Callbacks for the end of the process. Celery's and multiprocessing's workers end without running atexit."""
+
+    def __init__(self) -> None:
+        self._callbacks: set[Callable[[], None]] = set()
+        self._registered_in = 0
+        self.discard = self._callbacks.discard
+
+    def add(self, callback: Callable[[], None]) -> None:
+        self._callbacks.add(callback)
+        if self._registered_in != os.getpid():
+            self._registered_in = os.getpid()
+            atexit.register(self._run)
+            if multiprocessing := sys.modules.get("multiprocessing.util"):
+                multiprocessing.Finalize(None, self._run, exitpriority=0)
+            if celery := sys.modules.get("celery.signals"):
+                celery.worker_process_shutdown.connect(self._run, weak=False)
+
+    def _run(self, **signal_arguments: object) -> None:
+        check_fork()
+        while self._callbacks:
+            self._callbacks.pop()()
+
+
+at_exit = _AtExit()

@@ -40,17 +40,18 @@ class Ticker(PerProcess):
 
     def start(self) -> None:
         check_fork()
-        if not may_start_threads():
-            return
-        self.running = True
-        turn = object()
-        if self._state.setdefault("turn", turn) is turn:  # atomic, and needs no lock that gevent has not patched
-            spawn(self._name, self._run, turn)
+        if not self.running and may_start_threads():
+            spawn(self._name, self._run, self._state)
 
     def stop(self) -> None:
         self._start_afresh()
 
-    def _run(self, turn: object) -> None:
+    def _run(self, state: dict[str, object]) -> None:
+        # The thread takes its turn itself, so that an interrupted `start` leaves nothing half done.
+        turn = object()
+        if state is not self._state or state.setdefault("turn", turn) is not turn:
+            return
+        self.running = True
         while True:
             time.sleep(self._period)
             method = self._method()
@@ -69,9 +70,13 @@ class Workers(PerProcess):
     THREADS, QUEUE = 4, 256
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._queue: deque[Callable[[], None]] = deque()
         self.active = 0
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._queue or self.active)
 
     def submit(self, work: Callable[[], None]) -> bool:
         check_fork()
@@ -83,11 +88,14 @@ class Workers(PerProcess):
             self._queue.append(work)
             if self.active >= self.THREADS:
                 return True
-            self.active += 1
         spawn("worker", self._work)
         return True
 
     def _work(self) -> None:
+        with self._lock:
+            if self.active >= self.THREADS:
+                return
+            self.active += 1
         while True:
             with self._lock:
                 if not self._queue:

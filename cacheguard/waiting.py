@@ -5,19 +5,20 @@ coroutine with one `send`.
 """
 
 import asyncio
-import contextlib
 import inspect
 import math
 import select
 import threading
-from collections import deque
 from collections.abc import Callable, Coroutine
+from time import monotonic
 from types import CoroutineType
 from typing import Any, TypeVar
 
+from .interruptions import reraise_interruption
 from .process import check_fork, unforked
 
 T = TypeVar("T")
+_RESERVE_AFTER = 0.05
 
 
 def run(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -48,9 +49,12 @@ class Signal:
     def fire(self) -> None:
         # Waiters add themselves and then look at `fired`, so neither side can miss the other.
         self.fired = True
-        while self.waiters:
-            with contextlib.suppress(KeyError, RuntimeError):  # it gave up meanwhile, or its loop is closed
-                self.waiters.popitem()[0]()
+        if self.waiters:
+            for wake in self.waiters.copy():  # they remove themselves, so an interrupted fire can be repeated
+                try:
+                    wake()
+                except RuntimeError as error:  # it is awake already, or its loop is closed
+                    reraise_interruption(error)
 
 
 class IO:
@@ -105,8 +109,7 @@ class AsyncIO(IO):
         future = loop.create_future()
         (loop.add_writer if write else loop.add_reader)(fd, _resolve, future, True)
         try:
-            # A blocked loop fires its timers late. That is no fault of the server's, so look once more.
-            return await _within(future, timeout) or await SYNC.ready(fd, 0, write)
+            return await _within(future, timeout)
         finally:
             (loop.remove_writer if write else loop.remove_reader)(fd)
 
@@ -136,51 +139,54 @@ SYNC, ASYNC = IO(), AsyncIO()
 
 
 class Slots:
-    """A semaphore that threads and tasks share. Without contention it takes no lock: a list's pop is atomic."""
+    """A fair semaphore that threads and tasks share: the first `limit` tickets in the queue hold it.
 
-    def __init__(self, count: int) -> None:
-        self._free = [True] * count
-        self._queue: deque[Signal] = deque()
-        self._lock = threading.Lock()
+    It takes no lock, and leaving twice does no harm. So a signal handler can neither deadlock on it nor lose a slot.
+    """
 
-    def take_now(self) -> bool:
-        return not self._queue and self._pop()  # those who wait come first
+    def __init__(self, limit: int, reserve: int = 0) -> None:
+        """The `reserve` is further slots, for threads that have waited for a moment."""
+        self.limit = limit
+        self._tickets: list[object] = []
+        self._waiting: dict[object, Signal] = {}
+        self._reserve = Slots(reserve) if reserve else None
 
-    def _pop(self) -> bool:
+    @property
+    def queued(self) -> int:
+        return max(len(self._tickets) - self.limit, 0)
+
+    def enter(self, ticket: object) -> bool:
+        """Join the queue. True if that gave a slot. Either way, `leave` must follow."""
+        self._tickets.append(ticket)
+        return len(self._tickets) <= self.limit
+
+    async def wait(self, io: IO, ticket: object, timeout: float) -> bool:
+        deadline, turn, reserve = monotonic() + timeout, Signal(), None if io.is_async else self._reserve
         try:
-            return self._free.pop()
-        except IndexError:
-            return False
-
-    async def take(self, io: IO, timeout: float) -> bool:
-        # A waiter queues and then looks for a slot; a giver frees one and then looks for a waiter. One sees the other.
-        self._queue.append(turn := Signal())
-        self._hand_over()
-        try:
-            await io.wait(turn, timeout)
-        except BaseException:
-            if not self._withdraw(turn):
-                self.give()
-            raise
-        return turn.fired or not self._withdraw(turn)
-
-    def give(self) -> None:
-        self._free.append(True)
-        if self._queue:
+            self._waiting[ticket] = turn
             self._hand_over()
+            if reserve and not await io.wait(turn, min(timeout, _RESERVE_AFTER)):
+                reserve._waiting[ticket] = turn
+                reserve.enter(ticket)
+                reserve._hand_over()
+            return await io.wait(turn, deadline - monotonic())
+        finally:
+            self._waiting.pop(ticket, None)
+            if reserve:
+                reserve._waiting.pop(ticket, None)
+
+    def leave(self, ticket: object) -> None:
+        try:  # noqa: SIM105 - every call to Redis passes here
+            self._tickets.remove(ticket)
+        except ValueError:
+            pass
+        if self._waiting:
+            self._hand_over()
+        if self._reserve and self._reserve._tickets:
+            self._reserve.leave(ticket)
 
     def _hand_over(self) -> None:
-        with self._lock:
-            if not (self._queue and self._pop()):
-                return
-            turn = self._queue.popleft()
-        turn.fire()
-
-    def _withdraw(self, turn: Signal) -> bool:
-        """False if a slot was handed over first."""
-        with self._lock:
-            try:
-                self._queue.remove(turn)
-            except ValueError:
-                return False
-            return True
+        for ticket in self._waiting.keys() & self._tickets[: self.limit]:
+            if turn := self._waiting.get(ticket):
+                turn.fire()
+                self._waiting.pop(ticket, None)

@@ -37,6 +37,8 @@ def _both_forms(
                 return inherited(self, *args, **kwargs)
             return run(call(self, SYNC, *args, **kwargs))
         except _REDIS_ERRORS as error:
+            if self._inherits and self._forgives(name, error, *args, **kwargs):
+                return ignored(*args, **kwargs)
             return self._ignore(error, ignored(*args, **kwargs))
 
     async def asynchronous(self: "GuardedCache", *args: Any, **kwargs: Any) -> Any:
@@ -113,6 +115,13 @@ class GuardedCache(RedisCache):
         if self._log_ignored_exceptions:
             self.logger.exception("Exception ignored")
         return result
+
+    def _forgives(
+        self, name: str, error: Exception, key: Any = (), *args: Any, nx: bool = False, **kwargs: Any
+    ) -> bool:
+        """The core's rule, for the calls that a client class of the site's own makes."""
+        keys = key if name.endswith("_many") else [key]
+        return name in ("get", "set", "get_many", "set_many") and not nx and self._values.forgives(error, keys)
 
     # Loaded values
 
@@ -191,7 +200,12 @@ class GuardedCache(RedisCache):
         full = self._full(key, version)
         if job := self._values.named(str(key), full):
             return await self._values.peek(io, job) is not MISS
-        return await self._store.ttl(io, full) != -2
+        try:
+            return await self._store.ttl(io, full) != -2
+        except redis.RedisError as error:
+            if not self._values.forgives(error, [key]):
+                raise
+            return False
 
     async def _touch(
         self, io: IO, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: Any = None, client: Any = None

@@ -1,14 +1,18 @@
 """Checks the Redis servers for what cacheguard needs. Each finding says what to do."""
 
+import os
+import re
 import statistics
 import time
 from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import redis
+from redis.exceptions import NoPermissionError
 
 from ..http.pages import check_views
-from ..keys import LEASE, OURS, companion_suffix
+from ..keys import LEASE, OURS, companion_suffix, escape_glob
 from ..process import new_token
 from ..stores.redis import RedisStore
 from ..stores.redis.link import CHANNEL
@@ -31,6 +35,13 @@ def examine(guard: "Guard") -> list[Finding]:
     return [*(Finding("warning", "views", text) for text in unmatched), *_store(guard)]
 
 
+def acl_rule(guard: "Guard") -> str:
+    # Django's keys end their prefix with a version, which incr_version changes.
+    prefix = re.sub(r"\d+:$", "", os.path.commonprefix([guard.make_key("a"), guard.make_key("b")]))
+    commands = "+@read +@write +@scripting +@connection +@pubsub +@transaction +time +info +cluster|slots"
+    return f"{commands} ~{OURS}* ~{escape_glob(prefix).replace(' ', '?')}* &{CHANNEL}"
+
+
 def _store(guard: "Guard") -> list[Finding]:
     store = guard.store
     if not isinstance(store, RedisStore):
@@ -42,9 +53,8 @@ def _store(guard: "Guard") -> list[Finding]:
         run(store.prepare(SYNC, (), None))
         nodes = store.topology.primaries()
     except redis.RedisError as error:
-        return [
-            Finding("fault", "reachability", f"{error}. Check the addresses, the service's name and the passwords.")
-        ]
+        advice = f"Check the addresses, the service's name and the passwords. An ACL must grant: {acl_rule(guard)}"
+        return [Finding("fault", "reachability", f"{error}. {advice}")]
     return [finding for node in nodes for finding in _server(guard, store, node)]
 
 
@@ -60,6 +70,9 @@ def _server(guard: "Guard", store: RedisStore, node: Node) -> Iterator[Finding]:
     except redis.AuthenticationError:
         yield Finding("fault", "reachability", f"{node.name} refuses the password. Correct it in the URL or OPTIONS.")
         return
+    except NoPermissionError as error:
+        yield Finding("fault", "rights", f"Reads are refused ({error}). Grant the user: {acl_rule(guard)}")
+        return
     except redis.RedisError as error:
         yield Finding("fault", "reachability", f"{node.name}: {error} Check the address, and that Redis is running.")
         return
@@ -67,27 +80,29 @@ def _server(guard: "Guard", store: RedisStore, node: Node) -> Iterator[Finding]:
     took = statistics.median(times)
     advice = " Every miss pays it twice: move Redis nearer to the site." if took > 5 else ""
     yield Finding("warning" if advice else "ok", "round trip", f"{took:.2f} ms.{advice}")
-    for check in (_rights, _tracking, _memory):
+    checks: dict[str, Any] = {
+        "rights": partial(_rights, rule=acl_rule(guard)),
+        "tracking": _tracking,
+        "memory": _memory,
+    }
+    for name, check in checks.items():
         try:
             yield from check(node, key)
         except redis.RedisError as error:
-            name = check.__name__.strip("_")
             yield Finding(
                 "warning", name, f"Cannot be checked here ({error}). Ask the provider, or check behind the proxy."
             )
 
 
 def _ask(node: Node, *command: Any) -> Any:
-    (reply,) = run(node.call(SYNC, [command], node.timeout))
+    (reply,) = run(node.call(SYNC, [tuple(str(part) if type(part) is int else part for part in command)], None))
     if isinstance(reply, Exception):
         raise reply
     return reply
 
 
-def _rights(node: Node, key: str) -> Iterator[Finding]:
-    grant = (
-        f"Grant the user +@read +@write +@scripting +@connection +@pubsub ~{OURS}* &{CHANNEL} and the cache's own keys."
-    )
+def _rights(node: Node, key: str, rule: str) -> Iterator[Finding]:
+    grant = f"Grant the user: {rule}"
     lease = LEASE + companion_suffix(key)
     try:
         _ask(node, "SET", key, 1, "PX", 5000)
@@ -103,9 +118,16 @@ def _rights(node: Node, key: str) -> Iterator[Finding]:
         yield Finding("fault", "scripts", f"Lua scripts are refused ({error}), so there are no leases. {grant}")
         return
     yield Finding("ok", "scripts", "Lua scripts run.")
-    if published == b"number":
-        yield Finding("ok", "rights", "Keys, companions and the wake-up channel are allowed.")
-    else:
+    needs = {"'TIME'": "limits, filters and stats fail", "'INFO', 'server'": "a failback may go unnoticed"}
+    denied = [
+        Finding("fault", "rights", f"{command.split(',')[0].strip(chr(39))} is refused, so {harm}. {grant}")
+        for command, harm in needs.items()
+        if _ask(node, "EVAL", f"return redis.pcall({command}).err and 1 or 0", 1, key)
+    ]
+    yield from denied
+    if published == b"number" and not denied:
+        yield Finding("ok", "rights", "Keys, companions, commands and the wake-up channel are allowed.")
+    elif published != b"number":
         yield Finding("warning", "rights", f"The channel {CHANNEL} is refused, so waiters poll. {grant}")
 
 
@@ -150,7 +172,7 @@ def _memory(node: Node, key: str) -> Iterator[Finding]:
         for _ in range(50):  # a sample, on a large server
             cursor, names = _ask(node, "SCAN", cursor, "COUNT", 1000)
             names = [name for name in names if not name.startswith(OURS.encode())]
-            found = run(node.call(SYNC, [("OBJECT", "FREQ", name) for name in names], node.timeout)) if names else []
+            found = run(node.call(SYNC, [("OBJECT", "FREQ", name) for name in names], None)) if names else []
             counts += [(count, name) for count, name in zip(found, names, strict=True) if isinstance(count, int)]
             if cursor == b"0":
                 break

@@ -48,14 +48,14 @@ class Monitor(PerProcess):
         self._ticker = Ticker("monitor", self.PERIOD, self.tick)
         self._hot: set[str] = set()
         hot = self._hot
-        self._reader.on_first_read = self._ticker.start
+        self._reader.on_first_read = self._store.on_outage = self._ticker.start
         self._reader.local.pinned = hot.__contains__
         if named_hot:
             self._reader.local.pinned = lambda key: key in hot or any(each.fullmatch(key) for each in named_hot)
         super().__init__()
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._id = new_token().decode()
         self._last: tuple[float, dict[str, dict[str, float]]] = (self._reader.clock.now(), {})
         self._latest: dict[str, Any] = {"rates": {}, "keys": [], "slowest": []}
@@ -209,7 +209,16 @@ class Monitor(PerProcess):
 
     def _recall(self, *parts: str) -> list[Any]:
         found = run(self._store.recall(SYNC, [f"{self._name}:{part}" for part in parts]))
-        return [data and json.loads(data) for data in found]
+        return [_parsed(data, list if part == "hot" else dict) for part, data in zip(parts, found, strict=True)]
+
+
+def _parsed(data: bytes | None, kind: type) -> Any:
+    """None for what is absent or garbage."""
+    try:
+        value = json.loads(data or b"null")
+    except ValueError:
+        return None
+    return value if isinstance(value, kind) else None
 
 
 def _outage(server: str) -> Alert:

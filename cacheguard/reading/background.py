@@ -27,7 +27,7 @@ class Background(PerProcess):
 
     @property
     def busy(self) -> bool:
-        return bool(self._workers.active or self.tasks or self._later)
+        return bool(self._workers.busy or self.tasks or self._later)
 
     def call(self, function: Callable[[], Any]) -> bool:
         """False if the pool is full."""

@@ -10,7 +10,7 @@ from ..keys import LEASE, companion_suffix
 from ..local import Copy, LocalTier
 from ..stores.base import Store
 from .job import Job, Source
-from .stamps import REVISION
+from .stamps import LONGEST_STAMP, REVISION
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
@@ -39,7 +39,8 @@ def keep_copy(
         thaw = partial(_raise, source)
     elif type(value) in _IMMUTABLE or getattr(type(value), "cacheguard_immutable", False):
         data, thaw, size = value, None, max(size, sys.getsizeof(value))
-    end = read_at + entry.fresh_for
+    # A read from the store now and then keeps the tags of a value without expiry alive.
+    end = read_at + (min(entry.fresh_for, LONGEST_STAMP / 2) if stamps else entry.fresh_for)
     copy = Copy(key, data, thaw, size, end - entry.refresh_ahead(local.pinned(key)), watches, source.counts)
     copy.life_end = end - entry.refresh_ahead(hot=True)
     copy.missing, copy.url = entry.raises or job.is_missing(value), job.url

@@ -13,13 +13,19 @@ from .job import Job
 from .leases import Place, Watchdog, holding
 
 
+def is_nested() -> bool:
+    """A load inside a load already has its slot under the outage's cap, and waiting for a second could deadlock."""
+    return not all(lease.ended or lease.claimed for lease in holding.get())
+
+
 class Permit:
+    """What a load holds while it runs. Giving it back twice does no harm."""
+
     probe = False
     place: Place | None = None
-    slots: Slots | None = None
 
-    def __init__(self, job: Job, watchdog: Watchdog) -> None:
-        self._breaker, self._watchdog = job.source.breaker, watchdog
+    def __init__(self, job: Job, watchdog: Watchdog, slots: Slots) -> None:
+        self._breaker, self._watchdog, self._slots = job.source.breaker, watchdog, slots
         self.began = monotonic()
 
     def report(self, failed: bool) -> None:
@@ -27,11 +33,15 @@ class Permit:
             self._breaker.record(monotonic() - self.began, failed, self.probe)
 
     async def give_back(self, io: IO) -> None:
-        if self.slots:
-            self.slots.give()
+        self.drop()
+        if self.place:
+            await self.place.leave(io)
+
+    def drop(self) -> None:
+        """Without I/O: its place in the fleet lapses."""
+        self._slots.leave(self)
         if self.place:
             self._watchdog.kept.discard(self.place)
-            await self.place.leave(io)
 
 
 class Gate(PerProcess):
@@ -41,11 +51,12 @@ class Gate(PerProcess):
         super().__init__()
 
     def _start_afresh(self) -> None:
-        self._outage_slots = Slots(self._outage_loads)
+        self.outage_slots = Slots(self._outage_loads)
 
-    async def enter(self, io: IO, job: Job, in_outage: bool) -> Permit:
+    async def enter(self, io: IO, job: Job, capped: bool) -> Permit:
         """Raises Unavailable if the load is refused."""
-        source, permit = job.source, Permit(job, self._watchdog)
+        source, slots = job.source, self.outage_slots
+        job.permit = permit = Permit(job, self._watchdog, slots)
         policy, breaker = source.policy, source.breaker
         # Limits that an operator gave a named policy hold for all that use it together.
         group = f"{self._namespace}:{source.name if policy.name == 'default' else policy.name}"
@@ -59,11 +70,10 @@ class Gate(PerProcess):
         try:
             if policy.max_loads:
                 permit.place = await self._take_place(io, f"{OURS}loads:{group}", policy.max_loads, source.name)
-            # A load inside a load already has a slot, and waiting for a second one could deadlock.
-            if in_outage and all(lease.ended or lease.claimed for lease in holding.get()):
-                if not await self._outage_slots.take(io, policy.load_timeout if policy.wait is None else policy.wait):
+                self._watchdog.keep(permit.place)
+            if capped and not is_nested() and not slots.enter(permit):
+                if not await slots.wait(io, permit, policy.load_timeout if policy.wait is None else policy.wait):
                     raise Unavailable("Redis is unavailable, and too many loads are queued.")
-                permit.slots = self._outage_slots
             if breaker and breaker.is_open:
                 permit.probe = breaker.take_probe()
                 if not permit.probe:
@@ -91,5 +101,4 @@ class Gate(PerProcess):
             taken = await place.take(io)
         if not taken:
             raise Unavailable(f"{name} already has its max_loads running.")
-        self._watchdog.keep(place)
         return place

@@ -55,6 +55,10 @@ class Job:
     old: tuple[Entry, Any, float] | None = None  # the entry to fall back on, its value, and when it was read
     error: Exception | None = None  # why an old value or the fallback was given
     outage = False  # the store's breaker is open
+    search: Any = None  # these three are what must be cleaned up if the read is interrupted
+    lease: Any = None
+    permit: Any = None
+    suspect = False  # the entry that it replaces was stored before a server changed
 
     def __init__(self, key: str, load: Callable[[], Any], source: Source, ttl: float | None) -> None:
         self.key, self.load, self.source, self.ttl = key, load, source, ttl

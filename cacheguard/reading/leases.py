@@ -4,18 +4,18 @@ import contextlib
 import os
 import socket
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Iterator
 from contextvars import ContextVar
 from time import monotonic
 from typing import Protocol
 
 from ..errors import StoreDown
 from ..flights import Flight, Flights
-from ..keys import OURS
+from ..keys import OURS, decode_key
 from ..process import PerProcess, new_token
 from ..stores.base import Store
-from ..threads import Ticker
-from ..waiting import IO, SYNC, run
+from ..threads import Ticker, log
+from ..waiting import IO, SYNC, Slots, run
 
 LEASE = 2.4  # seconds that a dead holder keeps it
 PATIENCE = 2.0  # seconds that anyone waits for a claim
@@ -35,8 +35,12 @@ class Lease:
     flight: Flight | None = None
     stamps: dict[str, str] | None = None  # its tags' stamps before the load began
     fence: float | None = None  # when a delayed delete falls due; the result must be gone by then
+    epoch = b""
+    slots: Slots | None = None  # in which its token holds a slot: it reloads a suspect entry
     claimed = False  # held from a `get` to a `set`, not around a loader
-    ended = False
+    renders = False  # a claim that the framework holds around a render
+    ended = False  # nothing more may be stored under it
+    settled = False  # and nothing of it is left in this process
 
     def __init__(self, store: Store, key: str, token: bytes | None, load_timeout: float) -> None:
         self.store, self.key = store, key
@@ -44,10 +48,10 @@ class Lease:
         self.began = self.renewed_at = monotonic()
         self.ends = self.began + load_timeout
 
-    def lead(self, flights: Flights, io: IO) -> None:
+    def lead(self, flights: Flights, leader: object) -> None:
         self._flights = flights
-        self.flight = flight = flights.join(self.key, self.token or b"")[0]  # a quick waiter may have opened it
-        flight.loading, flight.thread = True, threading.get_ident() if io.is_async else None
+        self.flight = flight = flights.join(self.key, self.token or b"", leader)[0]  # a quick waiter may have opened it
+        flight.loading, flight.leader, flight.thread = True, leader, threading.get_ident()
 
     async def renew(self) -> bool:
         left = self.ends - monotonic()
@@ -57,12 +61,14 @@ class Lease:
             return True
         if self.flight and not self.ended:
             self._flights.finish(self.flight, None)
+        if self.slots:
+            self.slots.leave(self.token)
         return False
 
 
 def holder_key(token: bytes) -> str:
     """Where a slow load says who runs it, for `explain`."""
-    return f"{OURS}holder:{token.decode()}"
+    return f"{OURS}holder:{decode_key(token)}"
 
 
 def lease_ms(load_timeout: float) -> int:
@@ -100,7 +106,7 @@ class Watchdog(PerProcess):
 
     def _start_afresh(self) -> None:
         self.kept: set[Renewable] = set()
-        self._abandoned: set[Callable[[], Awaitable[object]]] = set()
+        self._abandoned: dict[bytes, tuple[Store, str]] = {}
 
     def _after_fork(self) -> None:
         for held in self.kept:
@@ -116,8 +122,15 @@ class Watchdog(PerProcess):
     def abandon(self, store: Store, key: str, token: bytes) -> None:
         """The store may hold, or may yet grant, a lease that nobody will use. Release it as soon as it answers."""
         if len(self._abandoned) < _MAX_ABANDONED:
-            self._abandoned.add(lambda: store.end(SYNC, key, token, "release"))
+            self._abandoned[token] = (store, key)
             self._ticker.start()
+
+    async def release_abandoned(self, io: IO, token: bytes) -> bool:
+        if not (abandoned := self._abandoned.get(token)):
+            return False
+        await abandoned[0].end(io, abandoned[1], token, "release")
+        self._abandoned.pop(token, None)
+        return True
 
     def stop(self) -> None:
         self._ticker.stop()
@@ -129,17 +142,31 @@ class Watchdog(PerProcess):
         for held in self.kept.copy():
             if monotonic() - held.renewed_at >= _RENEW_AFTER:
                 held.renewed_at = monotonic()
-                with contextlib.suppress(StoreDown):
+                with _on_its_own():
                     if not await held.renew():
                         self.kept.discard(held)
-        for release in self._abandoned.copy():
-            with contextlib.suppress(StoreDown):
-                await release()
-                self._abandoned.discard(release)
+        for token in self._abandoned.copy():
+            with _on_its_own():
+                await self.release_abandoned(SYNC, token)
+
+
+@contextlib.contextmanager
+def _on_its_own() -> Iterator[None]:
+    """One lease's trouble must not cost the others their renewal."""
+    try:
+        yield
+    except StoreDown:
+        pass
+    except Exception:
+        log.exception("A lease could not be kept or released.")
 
 
 # The leases of the loads that the current caller is inside.
 holding: ContextVar[tuple[Lease, ...]] = ContextVar("cacheguard.holding", default=())
+
+
+def inside_load() -> bool:
+    return any(not lease.ended and (lease.renders or not lease.claimed) for lease in holding.get())
 
 
 async def in_cycle(io: IO, store: Store, held: list[Lease], awaited: bytes) -> bool:
@@ -151,5 +178,5 @@ async def in_cycle(io: IO, store: Store, held: list[Lease], awaited: bytes) -> b
     for _ in range(32):
         if following is None or following in ours:
             break
-        (following,) = await store.recall(io, [f"{OURS}waits:{following.decode()}"])
+        (following,) = await store.recall(io, [f"{OURS}waits:{decode_key(following)}"])
     return following in ours

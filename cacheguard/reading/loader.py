@@ -5,6 +5,7 @@ from typing import Any
 
 from ..counters import Counters
 from ..errors import SerializationError, TooManyMisses, Unavailable
+from ..interruptions import reraise_interruption
 from ..local import LocalTier
 from ..policy import NO_FALLBACK
 from ..stores.base import Ending, Store
@@ -32,6 +33,7 @@ class Loader:
             try:
                 value, raises = await self._call(io, job, lease)
             except Exception as error:
+                reraise_interruption(error)
                 return await self._failed(io, job, lease, error)
             entry, value = self._results.encode(job, value, raises)
             stored_at, missing = monotonic(), raises or job.is_missing(value)
@@ -49,14 +51,16 @@ class Loader:
 
     async def _call(self, io: IO, job: Job, lease: Lease) -> tuple[Any, bool]:
         """What the source gave, and whether that is a "not found" exception."""
-        source, in_outage, permit = job.source, lease.store is self._spare, None
-        if in_outage or source.policy.protects_source or source.policy.miss_budget:
+        source, permit = job.source, None
+        capped = lease.store is self._spare or (job.suspect and not lease.slots)
+        if capped or source.policy.protects_source or source.policy.miss_budget:
             try:
-                permit = await self._gate.enter(io, job, in_outage)
+                permit = await self._gate.enter(io, job, capped)
             except Unavailable:
                 source.counts.refused += 1
                 raise
-        began, failed, outer = monotonic(), None, holding.set((*holding.get(), lease))
+        began, failed, held = monotonic(), None, holding.get()
+        outer = holding.set((*(each for each in held if not each.ended), lease) if held else (lease,))
         try:
             value = await job.call(io)
             failed = False
@@ -65,6 +69,7 @@ class Loader:
             failed = False
             return error, True
         except Exception as error:
+            reraise_interruption(error)
             failed = error.failed if isinstance(error, Unshared) else not isinstance(error, TooManyMisses)
             raise
         finally:

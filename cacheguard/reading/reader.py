@@ -67,6 +67,7 @@ class Reader(PerProcess):
 
     def _start_afresh(self) -> None:
         self._has_read = False
+        self.asking: dict[bytes, int] = {}  # the thread of each token that may be granted a lease just now
         self.spare.clear()
 
     def tag_key(self, name: str, kind: str = "tag") -> str:
@@ -85,10 +86,25 @@ class Reader(PerProcess):
 
     async def read(self, io: IO, job: Job) -> Any:
         try:
-            result = await self.find(io, job)
-        except NoValue as no:
-            return await self.loader.without_load(io, job, no.error)
-        return await self.loader.load(io, job, result) if type(result) is Lease else result
+            try:
+                result = await self.find(io, job)
+            except NoValue as no:
+                return await self.loader.without_load(io, job, no.error)
+            return await self.loader.load(io, job, result) if type(result) is Lease else result
+        except BaseException:
+            self.clean_up(job)
+            raise
+
+    def clean_up(self, job: Job) -> None:
+        """A signal handler can raise anywhere, in a `finally` too. This lets go of whatever the read still holds."""
+        if job.search:
+            job.search.clean_up()
+            self.flights.abandon(job.key, job.search)
+        if job.permit:
+            job.permit.drop()
+        if job.lease:
+            self.results.abandon(job.lease)
+            self.flights.abandon(job.key, job.lease)
 
     async def find(self, io: IO, job: Job) -> Any:
         """The value, or a Lease under which to load it. MISS, if the job only peeks."""
@@ -115,6 +131,7 @@ class Reader(PerProcess):
         if found is MISS and private:
             self.count(job, "miss")
             return Lease(store, job.key, None, job.source.policy.load_timeout)
+        job.search = None  # a circle of references would keep the value alive
         return found
 
     def defer(self, io: IO, job: Job, lease: Lease) -> bool:

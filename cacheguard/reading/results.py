@@ -9,6 +9,7 @@ from typing import Any
 from ..entry import Entry, dump_exception, load_exception
 from ..errors import SerializationError, StoreDown
 from ..flights import Flights
+from ..interruptions import reraise_interruption
 from ..process import PerProcess, new_token, randomness
 from ..stores.base import Ending, Store
 from ..threads import Clock
@@ -21,6 +22,7 @@ MAX_VALUE = 64 * 2**20
 MAX_MISSING = 10_000  # "not found" and "uncacheable" entries that one process keeps in the store at a time
 OUTAGE_LIFE = 1.0
 UNCACHEABLE_FOR = 60.0
+_UPLOAD_TIME = 120.0
 
 
 class Results(PerProcess):
@@ -30,7 +32,7 @@ class Results(PerProcess):
         super().__init__()
 
     def _start_afresh(self) -> None:
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._missing_ends: list[float] = []
 
     clear = _start_afresh
@@ -44,6 +46,7 @@ class Results(PerProcess):
             if len(data) <= MAX_VALUE:
                 return Entry(data, 0.0, raises=raises), value if raises else source.codec.loads(data)
         except Exception as error:
+            reraise_interruption(error)
             raise SerializationError(
                 f"The {type(value).__name__} from {source.name} cannot be stored: {error}"
             ) from error
@@ -63,7 +66,7 @@ class Results(PerProcess):
         """True if the entry is now in the store. A lost lease or a dead store never fails the caller."""
         life, grace = self._lifetime(job, lease, missing)
         entry.fresh_for, entry.life = life, 0.0 if life == math.inf else life
-        entry.cost, entry.stamps = monotonic() - lease.began, lease.stamps
+        entry.cost, entry.stamps, entry.epoch = monotonic() - lease.began, lease.stamps, lease.epoch
         ms = None if life == math.inf else int((life + grace) * 1000)
         how: Ending = "missing" if entry.raises else "value"
         if life < 0.001:
@@ -95,7 +98,7 @@ class Results(PerProcess):
         if lease.ended:
             return False
         lease.ended = True
-        self._watchdog.kept.discard(lease)
+        lease.ends = max(lease.ends, monotonic() + _UPLOAD_TIME)  # it is renewed for as long as a large value travels
         if lease.flight:
             lease.flight.loading = False  # the wake-up that our own store causes is no invalidation
         if how == "uncacheable":
@@ -103,16 +106,31 @@ class Results(PerProcess):
             if not (lease.flight and lease.flight.awaited) and not self._room_for_missing(UNCACHEABLE_FOR):
                 how = "drop"
         try:
-            return lease.token is not None and await lease.store.end(io, lease.key, lease.token, how, data, ms, meta)
-        except BaseException as error:
+            done = lease.token is not None and await lease.store.end(io, lease.key, lease.token, how, data, ms, meta)
+        except StoreDown:
+            self.abandon(lease, result)
+            return False
+        except BaseException:
+            self.abandon(lease, result)
+            raise
+        self._let_go(lease, result)
+        return done
+
+    def abandon(self, lease: Lease, result: Entry | Exception | None = None) -> None:
+        """End it without I/O. The watchdog tells the store."""
+        if not lease.settled:
+            lease.ended = True
             if lease.token:
                 self._watchdog.abandon(lease.store, lease.key, lease.token)
-            if isinstance(error, StoreDown):
-                return False
-            raise
-        finally:
-            if lease.flight:
-                self._flights.finish(lease.flight, result)
+            self._let_go(lease, result)
+
+    def _let_go(self, lease: Lease, result: Entry | Exception | None) -> None:
+        self._watchdog.kept.discard(lease)
+        if lease.slots:
+            lease.slots.leave(lease.token)
+        if lease.flight:
+            self._flights.finish(lease.flight, result)
+        lease.settled = True
 
     def _lifetime(self, job: Job, lease: Lease, missing: bool) -> tuple[float, float]:
         """How long the result is fresh, and how long it is kept after that."""
@@ -124,8 +142,7 @@ class Results(PerProcess):
             life *= 1 - policy.jitter * randomness.random()
         if lease.store is self._spare:
             # Other processes' invalidations cannot reach it here.
-            longer = policy.stale_if_error if job.outage and life and not missing else 0.0
-            life, grace = max(min(life, OUTAGE_LIFE), longer), 0.0
+            life, grace = min(life, OUTAGE_LIFE), policy.stale_if_error if job.outage and not missing else 0.0
         if lease.fence is not None:
             life, grace = min(life, lease.fence - monotonic()), 0.0
         if missing and not (job.remember_missing and (lease.store is self._spare or self._room_for_missing(life))):

@@ -2,22 +2,28 @@
 
 A stamp is random, and invalidating a tag deletes it. So that takes constant time, leaves nothing behind, and a stamp
 that was evicted can never come back.
+
+A restart from a dump, or a failover, can bring back a deleted value or stamp. So an entry also records its epoch: which
+servers held it and its stamps. Under another epoch it is suspect.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Protocol
+from typing import Any, Protocol
 
 from ..entry import Entry
 from ..errors import StoreDown, Unavailable
-from ..keys import OURS, digest
+from ..keys import OURS, digest, encode_key
 from ..process import new_token
 from ..stores.base import Store
 from ..waiting import IO, SYNC, run
 from .job import Job
-from .leases import Place, Watchdog
+from .leases import Lease, Place, Watchdog
 
 REVISION = ""  # the name under which a strong entry records its key's revision
+LONGEST_STAMP = 7 * 86_400.0  # seconds, for a value without expiry. Each read from the store extends it.
+_PROVISIONAL = b"?"  # ends the epoch of what is loaded while a replaced primary may still take invalidations
 UPDATE_LAPSE = 30.0  # seconds for which a dead writer keeps a key uncached; a frozen one is safe for as long
 
 
@@ -29,6 +35,9 @@ class Update(Protocol):
 class Revisions(Protocol):
     async def current(self, io: IO, key: str) -> str | None:
         """The key's revision, or None while it is being updated."""
+
+    def keys_in_store(self, key: str) -> list[str]:
+        """Where the store holds this key's revision."""
 
     def update(self, key: str) -> AbstractContextManager[Update]:
         """Mark the key as being updated. The mark is renewed inside the block, and lapses unless it is finished."""
@@ -44,8 +53,11 @@ class StoreRevisions:
         # The stamp first. A writer enters and then deletes it, so a stamp that is read before an empty set of writers
         # is either older than the next update, which deletes it, or newer than the last one.
         stamp_key, writers = self._keys(key)
-        (stamp,) = await self._store.stamps(io, [stamp_key], new_token(), 300_000)
+        (stamp,) = await self._store.stamps(io, [stamp_key], 300_000)
         return None if await self._store.admitted(io, writers) else stamp.decode()
+
+    def keys_in_store(self, key: str) -> list[str]:
+        return [self._keys(key)[0]]
 
     @contextmanager
     def update(self, key: str) -> Iterator[Update]:
@@ -80,7 +92,7 @@ async def take_stamps(
     """The stamps that stand now, made to last for `life`. None if a strong key is being updated."""
     stamps = {}
     if job.tags:
-        found = await store.stamps(io, job.tags, new_token(), None if life is None else int(life * 1000) + 1)
+        found = await store.stamps(io, job.tags, int((LONGEST_STAMP if life is None else life) * 1000) + 1)
         stamps = {tag: stamp.decode() for tag, stamp in zip(job.tags, found, strict=True)}
     if job.source.policy.strong:
         revision = await revisions.current(io, job.key)
@@ -90,6 +102,12 @@ async def take_stamps(
     return stamps
 
 
+async def stamp(io: IO, revisions: Revisions, job: Job, lease: Lease, epoch: bytes) -> None:
+    """Record on the lease what stands before its load begins."""
+    lease.stamps = await take_stamps(io, lease.store, revisions, job, job.source.policy.load_timeout)
+    lease.epoch = await current_epoch(io, lease.store, revisions, job.key, epoch, lease.stamps or ())
+
+
 async def stamps_stand(io: IO, store: Store, revisions: Revisions, job: Job, entry: Entry) -> bool:
     stamps = dict(entry.stamps or {})
     revision = stamps.pop(REVISION, None)
@@ -97,4 +115,28 @@ async def stamps_stand(io: IO, store: Store, revisions: Revisions, job: Job, ent
         return False
     if not all(tag in stamps for tag in job.tags):
         return False
-    return not stamps or await store.recall(io, list(stamps)) == [stamp.encode() for stamp in stamps.values()]
+    if not stamps:
+        return True
+    if entry.fresh_for == math.inf and all(tag.startswith(f"{OURS}tag:") for tag in stamps):
+        standing: Any = await store.stamps(io, list(stamps), int(LONGEST_STAMP * 1000))
+    else:
+        standing = await store.recall(io, list(stamps))
+    return standing == list(map(encode_key, stamps.values()))
+
+
+async def current_epoch(
+    io: IO, store: Store, revisions: Revisions, key: str, own: bytes, stamps: Iterable[str]
+) -> bytes:
+    """`own` is the epoch of the key's server."""
+    if stamps:
+        keys = [each for name in stamps for each in (revisions.keys_in_store(key) if name == REVISION else [name])]
+        own = b"".join(sorted({own, *await store.epochs(io, keys)}))
+    return provisional(store, own)
+
+
+def provisional(store: Store, epoch: bytes) -> bytes:
+    return epoch + _PROVISIONAL if store.settling_until else epoch
+
+
+def is_suspect(stored: bytes, current: bytes) -> bool:
+    return bool(stored) and current != stored and current != stored + _PROVISIONAL

@@ -29,15 +29,14 @@ async def wait_for(search: "Search", holder: bytes, over: bytes) -> Any:
     if holder[:1] == CLAIM and job.patience is None:
         until = min(until, search.began + PATIENCE)
 
-    flight, watching = flights.join(job.key, holder)
+    flight, watching = flights.join(job.key, holder, search)
     first, flight.awaited = not flight.awaited, True
     try:
         if watching:
-            flight.thread = flight.thread or (threading.get_ident() if io.is_async else None)
             if found := await _watch(search, flight, over, until):
                 return found
         elif flight.thread == threading.get_ident() and not io.is_async:
-            return GIVE_UP  # blocking here would block the loop that runs the load
+            return GIVE_UP  # this thread runs the load: on its event loop, or under the signal handler that we are in
         else:
             if first:  # listen, since our own process's load can be invalidated too
                 search.store.wakes(job.key)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ..entry import Entry
 from ..errors import StoreDown
 from ..waiting import IO, SYNC, run
 from .job import Job
-from .leases import Lease
 from .reader import Reader
-from .stamps import take_stamps
+from .search import Search
 
 
 async def invalidate(reader: Reader, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
@@ -20,8 +20,10 @@ async def invalidate(reader: Reader, io: IO, keys: Sequence[str], fence_ms: int 
 
 async def invalidate_now(reader: Reader, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
     if keys:
-        await reader.store.invalidate(io, keys, fence_ms)
-        await forget_spare(reader, io, keys)
+        try:
+            await reader.store.invalidate(io, keys, fence_ms)
+        finally:
+            await forget_spare(reader, io, keys)
 
 
 async def forget_spare(reader: Reader, io: IO, keys: Sequence[str]) -> None:
@@ -30,16 +32,24 @@ async def forget_spare(reader: Reader, io: IO, keys: Sequence[str]) -> None:
 
 
 async def put(reader: Reader, io: IO, job: Job, value: Any) -> bool:
-    """Store a value without a lease. If it cannot be stored, the key is invalidated."""
+    """Store a value, beating any running load. If it cannot be stored, the key is invalidated."""
     entry, _ = reader.results.encode(job, value)
-    lease = Lease(reader.store, job.key, b"", job.source.policy.load_timeout)
     try:
-        if job.tags:
-            lease.stamps = await take_stamps(io, reader.store, reader.revisions, job, job.source.policy.load_timeout)
-        if await reader.results.store(io, job, lease, entry, job.is_missing(value)):
-            await forget_spare(reader, io, [job.key])
-            return True
+        stored = await _put(reader, io, job, entry, job.is_missing(value))
+        reader.clean_up(job)
+        reader.flights.wake(job.key)
+    except BaseException:
+        reader.clean_up(job)
+        await invalidate_now(reader, io, [job.key])
+        raise
+    await (forget_spare(reader, io, [job.key]) if stored else invalidate_now(reader, io, [job.key]))
+    return stored
+
+
+async def _put(reader: Reader, io: IO, job: Job, entry: Entry, missing: bool) -> bool:
+    try:
+        # Under a lease, or a packet that arrived after we gave up on it could land on a newer value.
+        lease = await Search(reader, io, job, reader.store).steal()
     except StoreDown:
-        pass
-    await invalidate_now(reader, io, [job.key])
-    return False
+        return False
+    return await reader.results.store(io, job, lease, entry, missing)

@@ -50,7 +50,9 @@ class Store(ABC):
     on_wake: Callable[[str | None], None] = staticmethod(lambda key: None)
     has_waiters: Callable[[], bool] = staticmethod(bool)
     on_flush: Callable[[], None] = staticmethod(lambda: None)  # local copies can no longer be trusted
+    on_outage: Callable[[], None] = staticmethod(lambda: None)
     on_recovery: Callable[[], None] = staticmethod(lambda: None)
+    settling_until = 0.0  # not 0: the primary has just changed, and the old one may still be taking writes
 
     # Plain values
 
@@ -92,13 +94,16 @@ class Store(ABC):
 
     @abstractmethod
     async def read(self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"") -> Found:
-        """Read the entry. Take the lease for `ms` if there is none, or if its meta is `over`."""
+        """Read the entry. Take the lease for `ms` if there is none, or if its meta is `over`.
+
+        A grant over a value comes with empty data: the caller has it already, and it may be large.
+        """
 
     @abstractmethod
     async def end(
         self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b""
     ) -> bool:
-        """End the lease, if `token` still holds it. An empty token needs no lease, and revokes any."""
+        """End the lease, if `token` still holds it."""
 
     @abstractmethod
     async def renew(self, io: IO, key: str, token: bytes, ms: int) -> bool: ...
@@ -128,8 +133,12 @@ class Store(ABC):
         """Let the keys expire after `ms`."""
 
     @abstractmethod
-    async def stamps(self, io: IO, keys: Sequence[str], fresh: bytes, ms: int | None) -> list[bytes]:
-        """Each key's stamp, made to last at least `ms`. A key that has none gets `fresh`."""
+    async def stamps(self, io: IO, keys: Sequence[str], ms: int) -> list[bytes]:
+        """Each key's stamp, made to last at least `ms`. A key that has none gets a new one."""
+
+    async def epochs(self, io: IO, keys: Sequence[str]) -> list[bytes]:
+        """A name for each key's server, which changes when that server restarts or is replaced."""
+        return [b""] * len(keys)
 
     @abstractmethod
     async def admit(self, io: IO, key: str, token: str, limit: int, ms: int) -> int:

@@ -11,7 +11,7 @@ from redis.exceptions import ResponseError
 from ..entry import BARE, CLAIM, COOLING, LEASED, MISSING, UNCACHEABLE, Found
 from ..errors import SerializationError
 from ..keys import FENCE, OURS, glob_regex
-from ..process import PerProcess
+from ..process import PerProcess, new_token
 from ..threads import Clock
 from ..waiting import IO
 from .base import LINGER_MS, Ending, Mode, Store
@@ -136,13 +136,13 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
             if len(self._leases) > 10_000:  # claims whose callers are gone
                 self._leases = {name: each for name, each in self._leases.items() if self._lease(name)[0]}
             self._leases[key] = (LEASED + token, self._clock.now() + ms / 1000)
-            return Found(data, ttl, meta, None, 0, True, max(self._find(FENCE + key)[1], 0))
+            return Found(data and b"", ttl, meta, None, 0, True, max(self._find(FENCE + key)[1], 0))
 
     async def end(
         self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b""
     ) -> bool:
         with self._lock:
-            if token and not self._owns(key, token):
+            if not self._owns(key, token):
                 return False
             if how == "release":
                 self._leases.pop(key, None)
@@ -181,14 +181,14 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
         for key in keys:
             await self.expire(io, key, ms)
 
-    async def stamps(self, io: IO, keys: Sequence[str], fresh: bytes, ms: int | None) -> list[bytes]:
+    async def stamps(self, io: IO, keys: Sequence[str], ms: int) -> list[bytes]:
         stamps = []
         with self._lock:
             for key in keys:
                 stamp, ttl, _ = self._find(key)
-                stamps.append(stamp or fresh)
-                if ttl != -1 and (ms is None or ttl < ms):
-                    self._put(key, stamps[-1], ms and 2 * ms)
+                stamps.append(stamp or new_token())
+                if ttl < ms:
+                    self._put(key, stamps[-1], 2 * ms)
         return stamps
 
     async def admit(self, io: IO, key: str, token: str, limit: int, ms: int) -> int:
@@ -227,10 +227,11 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
         return places
 
     def _find(self, key: str) -> tuple[Any, int, bytes | None]:
-        item = self._items.get(key)
-        if item is None:
+        now = self._clock.now()
+        if key not in self._items:
             return None, -2, None
-        left = item[1] - self._clock.now()
+        item = self._items[key]
+        left = item[1] - now
         if left <= 0:
             self._drop(key)
             return None, -2, None
@@ -252,15 +253,17 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
             raise SerializationError(
                 f"A value of {len(data):,} bytes does not fit the embedded store's {self.limit:,}."
             )
+        item = (data, math.inf if ms is None else self._clock.now() + ms / 1000, meta, size)
         self._drop(key)
-        self._items[key] = (data, math.inf if ms is None else self._clock.now() + ms / 1000, meta, size)
+        self._items[key] = item
         self.size += size
         while self.size > self.limit:
             self._drop(next(iter(self._items)))
 
     def _drop(self, key: str) -> None:
-        if item := self._items.pop(key, None):
-            self.size -= item[3]
+        if key in self._items:  # no call in between, so no signal handler either
+            self.size -= self._items[key][3]
+            del self._items[key]
 
     def _revoke(self, key: str) -> None:
         self._drop(NOTE + key)

@@ -5,7 +5,10 @@ blocking, and all waiting goes through the caller's IO. So sync and async caller
 to a loop.
 """
 
+import contextlib
+import socket
 import ssl
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,21 +16,31 @@ import hiredis
 import redis
 from redis.connection import DefaultParser
 
+from ...interruptions import reraise_interruption
+from ...keys import encode_key
 from ...waiting import IO
 
-Command = tuple[Any, ...]
+# No numbers: hiredis can crash the process if a signal handler raises while it packs one.
+Command = tuple[str | bytes, ...]
 
 INCOMPLETE: Any = object()
 _NOT_READY = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
+def pack(commands: Sequence[Command]) -> bytes:
+    try:
+        return b"".join(map(hiredis.pack_command, commands))
+    except UnicodeEncodeError:
+        return pack([tuple(encode_key(part) if isinstance(part, str) else part for part in each) for each in commands])
+
+
 class Line:
-    def __init__(self, connection: Any) -> None:
-        self.connection = connection
-        self.socket = connection._sock
+    def __init__(self, connected: socket.socket) -> None:
+        self.socket = connected
         self.socket.settimeout(0)
         self.fd = self.socket.fileno()
         self.used_at = 0.0
+        self.epoch = b""  # of the server behind it, if that would tell
         self._buffer = bytearray(65536)
         self._reader = hiredis.Reader(
             protocolError=redis.InvalidResponse, replyError=DefaultParser.parse_error, notEnoughData=INCOMPLETE
@@ -35,20 +48,27 @@ class Line:
         self.next_reply = self._reader.gets
 
     async def exchange(self, io: IO, commands: Sequence[Command], timeout: float) -> list[Any]:
-        """Send the commands together and read their replies. An error reply is returned, not raised."""
-        data = b"".join(map(hiredis.pack_command, commands))
+        """Send the commands together and read their replies. An error reply is returned, not raised.
+
+        A process that was busy fires its timers late, which is no fault of the server's. So after a timeout we look
+        at the socket once more.
+        """
+        data = pack(commands)
         sent = self.send(data)
         while sent < len(data):
-            if not await io.ready(self.fd, timeout, write=True):
-                raise redis.TimeoutError("Timeout writing to Redis")
+            ready = await io.ready(self.fd, timeout, write=True)
             self.receive()  # a server whose replies are not read may stop reading
-            sent += self.send(memoryview(data)[sent:])
+            if not (more := self.send(memoryview(data)[sent:])) and not ready:
+                raise redis.TimeoutError("Timeout writing to Redis")
+            sent += more
         replies, next_reply = [], self.next_reply
         for _ in commands:
             while (reply := next_reply()) is INCOMPLETE:
+                ready = True
                 while not self.receive():
-                    if not await io.ready(self.fd, timeout):
+                    if not ready:
                         raise redis.TimeoutError("Timeout reading from Redis")
+                    ready = await io.ready(self.fd, timeout)
             replies.append(reply)
         return replies
 
@@ -58,6 +78,7 @@ class Line:
         except _NOT_READY:
             return 0
         except OSError as error:
+            reraise_interruption(error)
             raise redis.ConnectionError(f"Error writing to Redis: {error}") from error
 
     def receive(self) -> bool:
@@ -67,6 +88,7 @@ class Line:
         except _NOT_READY:
             return False
         except OSError as error:
+            reraise_interruption(error)
             raise redis.ConnectionError(f"Error reading from Redis: {error}") from error
         if not size:
             raise redis.ConnectionError("Connection closed by server.")
@@ -79,3 +101,16 @@ class Line:
             return not self.receive()
         except redis.ConnectionError:
             return False
+
+    @property
+    def is_open(self) -> bool:
+        return self.socket.fileno() >= 0
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def abort(self) -> None:
+        """Close it and discard what is unsent, or the kernel would go on retransmitting a write that we gave up on."""
+        with contextlib.suppress(OSError):
+            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        self.socket.close()

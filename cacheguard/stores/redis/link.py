@@ -5,13 +5,17 @@ order in which things happened on the server:
 
     1. A caller reads v1 on a pooled connection.
     2. Someone writes v2.
-    3. The link's own GET answers v2, which is not v1: the watch never comes alive.
+    3. The link's own read answers v2, which is not v1: the watch never comes alive.
 
 A write after step 3 brings a notice instead. Whoever finds bytes on the socket applies them: a caller before a hit, or
 the link's thread, which also sends the heartbeat.
+
+The heartbeat is a write. A server that has been demoted, or refuses writes, still answers PING, but it no longer hears
+of invalidations.
 """
 
 import contextlib
+import hashlib
 import math
 import select
 import threading
@@ -21,23 +25,42 @@ from collections import deque
 from collections.abc import Callable
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, Protocol
 
 import hiredis
 import redis
 
+from ...keys import decode_key
 from ...local import Watch
 from ...process import may_start_threads
 from ...threads import log, spawn
 from ...waiting import SYNC, Signal, run
-from .line import INCOMPLETE, Line
+from . import scripts
+from .health import REDIRECTS, health_check, is_failure
+from .line import INCOMPLETE, Command, Line, pack
 
 CHANNEL = "~cg:wake"
 TRUST = 0.95  # seconds from when an answered heartbeat was sent
 _HEARTBEAT = 0.25
 _DOZE = 0.125
-_MAX_UNANSWERED = 1000
-_PING = hiredis.pack_command(("PING",))
+# Redis cuts off a subscriber that is 32 MB behind. These two keep the replies that we ask for under half of that.
+_MAX_UNANSWERED = 500
+_LARGE = 65536  # bytes, from which a value is compared by its digest
+
+OnReply = Callable[[Any], None]
+
+
+class Server(Protocol):
+    name: str
+
+    @property
+    def outage(self) -> object: ...
+
+    def connect(self, timeout: float, protocol: int) -> Line: ...
+
+    def answers(self) -> bool: ...
+
+    def trip(self, error: Exception, silent_for: float, key: str) -> None: ...
 
 
 def _nothing_pending() -> bool:
@@ -45,25 +68,25 @@ def _nothing_pending() -> bool:
 
 
 class Link:
-    def __init__(self, name: str, connect: Callable[[], Line], server_answers: Callable[[], bool], events: Any) -> None:
-        self._name, self._events = name, events
-        self._connect, self._server_answers = connect, server_answers
+    def __init__(self, server: Server, events: Any) -> None:
+        self._server, self._events = server, events
         self._lock = threading.RLock()
         self._line: Line | None = None
-        self._watches: weakref.WeakValueDictionary[str, Watch] = weakref.WeakValueDictionary()
-        self._asked: deque[Callable[[Any], None]] = deque()  # what to do with each reply that is still to come
-        self._started = self._closed = self._told = False
+        # Not a WeakValueDictionary: its callbacks are Python code, which would swallow a signal handler's exception.
+        self._watches: dict[str, weakref.ref[Watch]] = {}
+        self._asked: deque[OnReply] = deque()  # what to do with each reply that is still to come
+        self._near = ""  # a key that this server holds
+        self._refusal: Exception | None = None
+        self._thread: dict[str, object] = {}
+        self._closed = self._told = False
         self.tracks = self.wakes = self.draining = False
         self._roused = Signal()
         self.trusted_until = 0.0
         self.pending: Callable[[], Any] = _nothing_pending
 
     def start(self) -> None:
-        if not self._started and may_start_threads():
-            with self._lock:
-                first, self._started = not self._started, True
-            if first:
-                spawn("link", self._run)
+        if not self._thread and may_start_threads():
+            spawn("link", self._run)
 
     def listen(self) -> bool:
         """A caller is about to wait. Whether it will be woken."""
@@ -75,31 +98,50 @@ class Link:
         self._closed = True
         self.trusted_until = 0.0
 
+    def reset(self) -> None:
+        """The name leads to another server by now."""
+        with self._lock:
+            self._distrust()
+
+    def epoch(self) -> bytes:
+        """The server's, as long as this connection vouches that it has not changed. Otherwise empty."""
+        if self.pending() or self.draining:
+            self.drain()
+        line = self._line
+        return line.epoch if line and monotonic() <= self.trusted_until else b""
+
     def watch(self, key: str, expected: bytes | None, shared: bool) -> Watch | None:
         """`shared` keys, such as tags, have one watch for all the copies that depend on them."""
         self.start()
         if self.pending():  # or replies would pile up in Redis while there are no hits
             self.drain()
+        size = len(expected or b"")
+        read: Command = ("GETRANGE", key, "0", str(size))  # not GET: the key may hold something far larger by now
+        answer = expected or b""
+        if size >= _LARGE:
+            read = ("EVAL", scripts.TEXTS[scripts.DIGEST], "1", key)
+            answer = hashlib.sha1(answer, usedforsecurity=False).hexdigest().encode()
         with self._lock:
-            if not self.tracks or len(self._asked) > _MAX_UNANSWERED or len(key) > 4096:
+            if not self.tracks or self.draining or len(self._asked) > _MAX_UNANSWERED or len(key) > 4096:
                 return None
-            if old := self._watches.get(key):
-                if shared and old.expected == expected and not 0 < old.until < monotonic():
+            if old := self._watching(key):
+                if shared and old.expected == expected and not old.dead and not 0 < old.until < monotonic():
                     return old
                 old.kill()
-            watch = self._watches[key] = Watch(self, expected)
-            self._asked += (
-                partial(self._confirm_value, key, watch, shared),
-                partial(self._confirm_ttl, watch, monotonic()),
+            watch = Watch(self, expected if shared else None)
+            self._watches[key], self._near = weakref.ref(watch, partial(self._watches.pop, key)), key
+            self._ask(
+                [read, ("PTTL", key)],
+                partial(self._confirm_value, watch, answer),
+                partial(self._confirm_ttl, watch, expected is not None, monotonic()),
             )
-            self._send(hiredis.pack_command(("GET", key)) + hiredis.pack_command(("PTTL", key)))
             return watch
 
     def forget(self, key: str) -> None:
         """This process has written the key, and need not wait for the notice."""
         if key in self._watches:
             with self._lock:
-                if watch := self._watches.pop(key, None):
+                if watch := self._watching(key):
                     watch.kill()
 
     def drain(self) -> None:
@@ -108,16 +150,19 @@ class Link:
             line = self._line
             if line is None:
                 return
-            self.draining = True
+            if self.draining:  # a signal handler has come in while its own thread holds a notice
+                self.trusted_until = 0.0
+                return
             try:
+                self.draining = True
                 while line.receive():
-                    while (reply := line.next_reply()) is not INCOMPLETE:
+                    while self._line is line and (reply := line.next_reply()) is not INCOMPLETE:
                         if type(reply) is not hiredis.PushNotification:
                             self._asked.popleft()(reply)
                         elif reply[0] == b"invalidate":
                             self._invalidate(reply[1])
                         elif reply[0] == b"message":
-                            woken.append(reply[2].decode(errors="replace"))
+                            woken.append(decode_key(reply[2]))
                     if not self.pending():
                         break
             except redis.RedisError:
@@ -130,37 +175,35 @@ class Link:
         for key in woken:
             self._events.on_wake(key)
 
-    def _confirm_value(self, key: str, watch: Watch, shared: bool, value: Any) -> None:
-        watch.answered = True
-        if value != watch.expected:
-            watch.kill()
-            if self._watches.get(key) is watch:
-                del self._watches[key]
-        if not shared:
-            watch.expected = None
+    def _watching(self, key: str) -> Watch | None:
+        reference = self._watches.get(key)
+        return reference() if reference else None
 
     @staticmethod
-    def _confirm_ttl(watch: Watch, asked_at: float, ttl: Any) -> None:
-        if not watch.dead and isinstance(ttl, int):
+    def _confirm_value(watch: Watch, answer: bytes, reply: Any) -> None:
+        watch.answered = True
+        if reply != answer:
+            watch.kill()
+
+    @staticmethod
+    def _confirm_ttl(watch: Watch, exists: bool, asked_at: float, ttl: Any) -> None:
+        if not isinstance(ttl, int) or exists != (ttl != -2):
+            watch.kill()
+        elif not watch.dead:
             watch.until = math.inf if ttl < 0 else asked_at + ttl / 1000
 
     def _invalidate(self, keys: list[bytes] | None) -> None:
         if keys is None:
-            self._flush()
-            return
-        for raw in keys:
-            key = raw.decode(errors="replace")
-            watch = self._watches.get(key)
-            # While its GET is unanswered, a notice is of a write before that GET, which the answer will show.
-            if watch and watch.answered:
+            self._kill_watches()
+        for key in keys or ():
+            # While its read is unanswered, a notice is of a write before that read, which the answer will show.
+            if (watch := self._watching(decode_key(key))) and watch.answered:
                 watch.kill()
-                del self._watches[key]
 
-    def _flush(self) -> None:
-        for watch in list(self._watches.values()):
-            watch.kill()
-        self._watches.clear()
-        self._events.on_flush()
+    def _kill_watches(self) -> None:
+        for reference in self._watches.copy().values():
+            if watch := reference():
+                watch.kill()
 
     def _distrust(self) -> None:
         """Notices may have been lost. The thread closes the socket, since it may be waiting on it."""
@@ -168,52 +211,75 @@ class Link:
         self.pending = _nothing_pending
         self._line = None
         self.tracks = self.wakes = False
-        self._asked.clear()
-        self._flush()
+        self._kill_watches()
 
-    def _send(self, data: bytes) -> None:
+    def _ask(self, commands: list[Command], *on_replies: OnReply) -> None:
+        data = pack(commands)
         try:
+            self.draining = True  # keeps a signal handler from coming between the next two lines
+            self._asked += on_replies
             if self._line and self._line.send(data) < len(data):
                 self._distrust()
         except redis.RedisError:
             self._distrust()
+        except BaseException:
+            self._distrust()
+            raise
+        finally:
+            self.draining = False
 
-    def _beat(self, sent_at: float, reply: Any) -> None:
+    def _beat(self, sent_at: float, near: str, reply: Any) -> None:
+        if is_failure(reply):
+            self._refusal = reply
+            self._distrust()
+            return
+        if near and isinstance(reply, REDIRECTS):  # the slot has moved, or this Cluster node has become a replica
+            self._near = ""
+            self._kill_watches()
         if not self._closed:
             self.trusted_until = sent_at + TRUST
 
     def _run(self) -> None:
-        refusals = 0
+        refusals, turn = 0, object()
+        if self._thread.setdefault("turn", turn) is not turn:
+            return
         while not self._closed and self._events.alive:
+            if self._server.outage:
+                time.sleep(0.02)
+                continue
             try:
-                line = self._connect()
+                line = self._server.connect(0.5, protocol=3)
             except redis.RedisError as error:
-                refusals = refusals + 1 if self._server_answers() else 0
+                refusals = refusals + 1 if self._server.answers() else 0
                 if refusals == 3:
                     self._say_unsupported(error)
                 time.sleep(0.2 if refusals < 3 else 30)
                 continue
-            refusals = 0
+            refusals, self._refusal = 0, None
             with contextlib.suppress(redis.RedisError):
                 self._serve(line)
             with self._lock:
                 self._distrust()
-            line.connection.disconnect()
+                self._asked.clear()
+            line.close()
+            if self._refusal:
+                self._server.trip(self._refusal, 0, self._near)
+            self._events.on_flush()
             self._events.on_wake(None)
             time.sleep(0.05)
 
     def _serve(self, line: Line) -> None:
-        sent_at = monotonic()
-        tracking, subscription = run(line.exchange(SYNC, [("CLIENT", "TRACKING", "ON"), ("SUBSCRIBE", CHANNEL)], 1))
-        for reply in (tracking, subscription):
-            if isinstance(reply, redis.ConnectionError):
-                raise reply
+        sent_at, greeting = monotonic(), [("CLIENT", "TRACKING", "ON"), ("SUBSCRIBE", CHANNEL), health_check("")]
+        tracking, subscription, health = run(line.exchange(SYNC, greeting, 1))
+        if is_failure(health):
+            self._refusal = health
+            return
         if isinstance(tracking, Exception):
             self._say_unsupported(tracking)
         with self._lock:
             self._line, self.pending = line, _readiness(line.fd)
             self.tracks, self.wakes = not isinstance(tracking, Exception), not isinstance(subscription, Exception)
-            self._beat(sent_at, None)
+            self._beat(sent_at, "", health)
         self._events.on_wake(None)
         unanswered = 0
         while self._line is line and not self._closed and self._events.alive and unanswered < 6:
@@ -229,14 +295,14 @@ class Link:
                 if unanswered == 1:
                     self._events.on_wake(None)  # waiters find out for themselves whether the server is gone
                 with self._lock:
-                    sent_at = monotonic()
-                    self._asked.append(partial(self._beat, sent_at))
-                    self._send(_PING)
+                    sent_at, near = monotonic(), self._near
+                    self._ask([health_check(near)], partial(self._beat, sent_at, near))
 
     def _say_unsupported(self, error: Exception) -> None:
         if not self._told:
             self._told = True
-            log.warning("Redis at %s offers no client tracking (%s), so the local tier is off.", self._name, error)
+            message = "Redis at %s offers no client tracking (%s), so the local tier is off."
+            log.warning(message, self._server.name, error)
 
 
 def _readiness(fd: int) -> Callable[[], Any]:

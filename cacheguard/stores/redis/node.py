@@ -1,31 +1,37 @@
 """One Redis server: its connections and its breaker.
 
-The breaker remembers how long the server failed to answer. Calls that would wait no longer than that fail at once, so
-a pause that is too long for a guarded read does not fail a plain call that has more patience.
+While the breaker is open, guarded calls fail at once. Plain calls do so only if they would fail too: a pause that is
+too long for a guarded read, or a server that only refuses writes, does not log anybody out.
+
+Waiting for one of our own connections is no failure of the server's, and has no short timeout.
 """
 
 import math
+import weakref
 from collections.abc import Sequence
 from functools import partial
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import redis
-from redis.backoff import NoBackoff
-from redis.maint_notifications import MaintNotificationsConfig
-from redis.retry import Retry
 
 from ...process import PerProcess, check_fork, unforked
-from ...threads import log
+from ...threads import Quiet, log
 from ...waiting import IO, SYNC, Slots, run
+from . import scripts
+from .connector import Connector
+from .health import REDIRECTS, health_check, is_failure, key_of, probe_key
 from .line import Command, Line
 from .link import Link
-from .scripts import TEXTS
 
 GUARDED_TIMEOUT = 0.5
 PLAIN_TIMEOUT = 2.0
 MAX_CONNECTIONS = 50
+_QUEUE_TIMEOUT = 60.0
+_RESERVE = 2  # further connections for threads, which must not wait behind a crowd of tasks or a blocked loop
+_RETRY_GROWTH = 1.0  # seconds after a refused connection in which we make do with those that we have
 _IDLE_CHECK = 0.05  # a connection idle for longer may have been closed by the server
+_NAME_CHECK = 5.0
 
 
 def not_sent(error: redis.RedisError) -> redis.RedisError:
@@ -34,8 +40,15 @@ def not_sent(error: redis.RedisError) -> redis.RedisError:
     return error
 
 
+class Outage(NamedTuple):
+    kind: type[redis.RedisError]
+    message: str
+    silent_for: float  # how long the server gave no answer; 0 if it answers with errors, inf if it refuses connections
+    key: str  # that it failed on; behind a proxy, others may be fine
+
+
 class Node(PerProcess):
-    def __init__(self, options: dict[str, Any], events: Any) -> None:
+    def __init__(self, options: dict[str, Any], events: Any, replica: bool = False, direct: bool = False) -> None:
         """`options` are a redis-py pool's arguments."""
         self.options = options = dict(options)
         self.name = options.get("path") or f"{options.get('host', 'localhost')}:{options.get('port', 6379)}"
@@ -43,176 +56,214 @@ class Node(PerProcess):
         self._size = int(options.pop("max_connections", None) or MAX_CONNECTIONS)
         # A firewall forgets an idle connection without a word, and a call on it would hang.
         self._max_idle = float(options.get("health_check_interval") or 60)
-        self._events = events
+        self._events, self._replica, self._quiet = events, replica, Quiet()
+        # A proxy needs a key to route by, and a Cluster node would redirect one. `direct` says that it is no proxy.
+        self._ask_epoch = ("EVAL", scripts.TEXTS[scripts.EPOCH], *(["0"] if direct else ["1", probe_key("")]))
         super().__init__()
 
     def _start_afresh(self) -> None:
-        self._pools: dict[float, redis.ConnectionPool] = {}
-        self._idle: list[tuple[Line, redis.ConnectionPool]] = []  # stay checked out: the pool costs a third of a call
-        self._slots = Slots(self._size)
-        self.link = Link(self.name, partial(self.connect_apart, protocol=3), self._answers, self._events)
-        self.silent_for = 0.0  # above 0 while the breaker is open
-        self.error: tuple[Any, str] | None = None
+        self._connector = Connector(self.options, self.timeout)
+        self._idle: list[Line] = []
+        self._lines: set[weakref.ref[Line]] = set()  # the pool's, idle or not
+        self._slots = Slots(self._size, _RESERVE)
+        self._opened_at = self._grow_at = 0.0
+        self._epoch, self._was_gone = b"", False
+        self.link = Link(self, self._events)
+        self.outage: Outage | None = None
 
-    async def call(self, io: IO, commands: Sequence[Command], timeout: float, repeatable: bool = False) -> list[Any]:
-        """Run the commands in one round trip. Error replies are returned; a failure of the server is raised."""
+    async def call(
+        self, io: IO, commands: Sequence[Command], timeout: float | None, repeatable: bool = False
+    ) -> list[Any]:
+        """Run the commands in one round trip. Error replies are returned; a failure of the connection is raised.
+
+        A guarded call has a timeout. A plain one has None, which stands for the user's own.
+        """
         if not unforked[0]:
             check_fork()
-        if self.silent_for:
+        if self.outage:
             self.check(timeout)
-        slots = self._slots
-        if not slots.take_now() and not await slots.take(io, timeout):
-            raise not_sent(redis.ConnectionError(f"All {self._size} connections to {self.name} are busy."))
+        slots, ticket, line = self._slots, object(), None
         try:
-            while True:
-                if self.silent_for:  # it may have opened while we queued
-                    self.check(timeout)
-                try:
-                    line, pool = held = self._idle.pop()
-                except IndexError:
-                    await io.blocking(partial(self._open, timeout))
-                    repeatable = False
-                    continue
-                now = monotonic()
-                if (idle := now - line.used_at) > _IDLE_CHECK and (idle > self._max_idle or not line.is_sound()):
-                    self._discard(held)
-                    continue
-                try:
-                    replies = await line.exchange(io, commands, timeout)
-                    for reply in replies:
-                        if isinstance(reply, Exception):
-                            await self._handle_errors(io, line, commands, replies, timeout)
-                            break
-                except BaseException as error:
-                    # Also on cancellation: a reply may be on its way, and must not reach the next caller.
-                    self._discard(held)
-                    if isinstance(error, redis.TimeoutError):
-                        self.trip(error, timeout)
-                    elif isinstance(error, redis.BusyLoadingError | redis.AuthenticationError):
-                        self.trip(error, math.inf)
-                    elif repeatable and isinstance(error, redis.ConnectionError):
+            try:
+                if not slots.enter(ticket):
+                    await self._queue(io, ticket, timeout)
+                while True:
+                    idle, now = self._idle, monotonic()
+                    try:
+                        line = idle.pop()
+                    except IndexError:
+                        if await io.blocking(partial(self._grow, timeout)):
+                            repeatable = False
+                        else:
+                            slots.leave(ticket)
+                            slots.enter(ticket)
+                            await self._queue(io, ticket, timeout)
                         continue
-                    raise
-                line.used_at = now
-                self._idle.append(held)
-                return replies
-        finally:
-            slots.give()
+                    if (rest := now - line.used_at) > _IDLE_CHECK and (rest > self._max_idle or not line.is_sound()):
+                        line.close()
+                        continue
+                    try:
+                        replies = await line.exchange(io, commands, timeout or self.timeout)
+                        for reply in replies:
+                            if isinstance(reply, Exception):
+                                await self._handle_errors(io, line, commands, replies, timeout or self.timeout)
+                                break
+                    except redis.RedisError as error:
+                        line.abort()
+                        if isinstance(error, redis.TimeoutError):
+                            self.trip(error, timeout or self.timeout, key_of(commands[-1]))
+                        elif isinstance(error, redis.BusyLoadingError | redis.AuthenticationError):
+                            self.trip(error, math.inf)
+                        elif isinstance(error, redis.ConnectionError):
+                            self._doubt_idle()
+                            if repeatable:
+                                continue
+                        raise
+                    if idle is self._idle:  # else all connections have been dropped meanwhile
+                        line.used_at, done, line = now, line, None
+                        idle.append(done)
+                    if self._grow_at and now > self._grow_at:
+                        self._grow_at, slots.limit = 0.0, self._size
+                    return replies
+            finally:
+                if line:  # cancelled or interrupted: a reply may be on its way, and must not reach the next caller
+                    line.close()
+                slots.leave(ticket)
+        except BaseException:
+            slots.leave(ticket)  # again, in case a signal handler raised in the middle of that
+            raise
 
-    def check(self, timeout: float) -> None:
-        """Raise what the server last failed with, if a call with this timeout would fail too."""
-        error = self.error
-        if error and self.silent_for >= timeout:
-            raise not_sent(error[0](f"Redis at {self.name} is unavailable: {error[1]}"))
+    def check(self, timeout: float | None) -> None:
+        """Raise what the server last failed with, if this call would fail too."""
+        outage = self.outage
+        if outage and (timeout or outage.silent_for >= self.timeout):
+            raise not_sent(outage.kind(f"Redis at {self.name} is unavailable: {outage.message}"))
 
-    def trip(self, error: Exception, silent_for: float) -> None:
-        was_up = not self.silent_for
-        known = isinstance(error, redis.TimeoutError | redis.ConnectionError)
-        self.error = (type(error) if known else redis.ConnectionError, str(error))
-        self.silent_for = max(self.silent_for, silent_for)
-        if was_up:
+    def trip(self, error: Exception, silent_for: float, key: str = "") -> None:
+        before = self.outage
+        kind = type(error) if isinstance(error, redis.TimeoutError | redis.ConnectionError) else redis.ConnectionError
+        self._events.on_trouble()
+        self.outage = Outage(kind, str(error), silent_for, key or (before.key if before else ""))
+        if not before:
             what = "refused the password" if isinstance(error, redis.AuthenticationError) else "is unavailable"
             log.error("Redis at %s %s (%s). Loaded values come from the source meanwhile.", self.name, what, error)
             self.drop_connections()
-            self._events.on_trouble()
+            self._events.on_outage()
             self._events.on_wake(None)
 
-    def probe(self) -> bool:
-        """Try a new connection, with a plain call's patience."""
+    def probe(self, timeout: float) -> bool:
+        """Try a new connection, and a write on it."""
+        key = self.outage.key if self.outage else ""
         try:
-            self._ping(self.timeout)
+            line = self.connect(timeout)
+            try:
+                (reply,) = run(line.exchange(SYNC, [health_check(key, not self._replica)], timeout))
+            finally:
+                line.close()
         except redis.RedisError as error:
-            self.trip(error, self.timeout if isinstance(error, redis.TimeoutError) else math.inf)
+            self.trip(error, timeout if isinstance(error, redis.TimeoutError) else math.inf)
+            return False
+        if is_failure(reply):
+            self.trip(reply, 0)
+        return not is_failure(reply)
+
+    def restore(self) -> None:
+        self.drop_connections()  # plain calls may have opened some to a server that the name has since left
+        self.outage, self._grow_at, self._slots.limit = None, 0.0, self._size
+        log.warning("Redis at %s is back.", self.name)
+
+    @property
+    def is_due_for_name_check(self) -> bool:
+        """A name can move while the old server goes on as before. Only a new connection shows that."""
+        in_use = self.link.tracks or any(line.used_at > self._opened_at for line in self._idle[-1:])
+        return in_use and monotonic() > self._opened_at + _NAME_CHECK
+
+    def answers(self) -> bool:
+        try:
+            self.connect(GUARDED_TIMEOUT).close()
+        except redis.RedisError:
             return False
         return True
 
-    def restore(self) -> None:
-        self.silent_for = 0.0
-        log.warning("Redis at %s is back.", self.name)
+    def connect(self, timeout: float, protocol: int = 2) -> Line:
+        """A new connection. The first exchange shows whether the server took it, and which server that is."""
+        self._opened_at, line = monotonic(), None
+        try:
+            line = self._connector.open(timeout, protocol)
+            (reply,) = run(line.exchange(SYNC, [self._ask_epoch], timeout))
+            if isinstance(reply, redis.ConnectionError):
+                raise reply
+        except BaseException as error:
+            if line:
+                line.close()
+            self._was_gone |= isinstance(error.__cause__, ConnectionRefusedError | FileNotFoundError)
+            raise
+        if isinstance(reply, bytes):
+            before, was_gone = self._epoch, self._was_gone
+            line.epoch, self._epoch, self._was_gone = reply, reply, False
+            if before and before != reply:
+                self.drop_connections()
+                self.link.reset()
+                self._events.on_new_server(self.name, old_may_live=not was_gone)
+        return line
 
     def drop_connections(self) -> None:
-        while self._idle:
+        idle, self._idle = self._idle, []
+        while idle:
             try:
-                self._discard(self._idle.pop())
+                idle.pop().close()
             except IndexError:
                 return
+
+    def _doubt_idle(self) -> None:
+        """Connections tend to break together. Have the idle ones checked, however lately they were used."""
+        for line in self._idle.copy():
+            line.used_at -= _IDLE_CHECK
 
     def close(self) -> None:
         self.link.close()
         self.drop_connections()
 
-    def connect_apart(self, timeout: float = GUARDED_TIMEOUT, protocol: int = 2) -> Line:
-        """A connection outside the pool, which the caller closes."""
-        connection = self._pool(timeout, protocol).make_connection()
-        connection.connect()
-        return Line(connection)
+    async def _queue(self, io: IO, ticket: object, timeout: float | None) -> None:
+        if not await self._slots.wait(io, ticket, _QUEUE_TIMEOUT):
+            raise not_sent(redis.ConnectionError(f"All {self._size} connections to {self.name} are busy."))
+        if self.outage:  # the breaker may have opened meanwhile
+            self.check(timeout)
 
-    def _answers(self) -> bool:
+    def _grow(self, timeout: float | None) -> bool:
+        """Add an idle connection, where it is not lost if the caller is cancelled. False: wait for one that is busy."""
+        if self.outage:
+            self.check(timeout)
+        patience = GUARDED_TIMEOUT if timeout else self.timeout
         try:
-            self._ping(GUARDED_TIMEOUT)
-        except redis.RedisError:
+            line = self.connect(patience)
+        except redis.RedisError as error:
+            working = sum(bool((line_in_use := each()) and line_in_use.is_open) for each in self._lines.copy())
+            if isinstance(error, redis.TimeoutError) or not working:
+                self.trip(error, patience if isinstance(error, redis.TimeoutError) else math.inf)
+                raise not_sent(error) from error.__cause__
+            # Such as "max number of clients reached". If the server is really gone, the others will fail too.
+            self._quiet.warn("grow", "Redis at %s takes no more connections (%s).", self.name, error)
+            self._grow_at, self._slots.limit = monotonic() + _RETRY_GROWTH, min(working, self._size)
             return False
+        line.used_at = monotonic()
+        self._lines.add(weakref.ref(line, self._lines.discard))
+        self._idle.append(line)
+        self._events.on_connect()
         return True
 
-    def _ping(self, timeout: float) -> None:
-        line = self.connect_apart(timeout)
-        try:
-            # A proxy answers PING itself, whatever has become of the server behind it.
-            (reply,) = run(line.exchange(SYNC, [("EXISTS", "~cg:probe")], timeout))
-        finally:
-            line.connection.disconnect()
-        if isinstance(reply, redis.ConnectionError):
-            raise reply
-
-    def _pool(self, timeout: float, protocol: int = 2) -> redis.ConnectionPool:
-        connect_timeout = self.options.get("socket_connect_timeout") or timeout
-        ours: dict[str, Any] = {
-            "socket_timeout": timeout,
-            "socket_connect_timeout": connect_timeout if timeout == self.timeout else min(connect_timeout, timeout),
-            # Retries would repeat writes. HELLO and CLIENT SETINFO make twemproxy hang up.
-            "retry": Retry(NoBackoff(), 0),
-            "retry_on_timeout": False,
-            "retry_on_error": [],
-            "health_check_interval": 0,
-            "protocol": protocol,
-            "driver_info": None,
-            "decode_responses": False,
-            "maint_notifications_config": MaintNotificationsConfig(enabled=False),
-            "max_connections": 2**31,  # the slots are the limit: the pool would refuse where we queue
-        }
-        return redis.ConnectionPool(**{**self.options, **ours})
-
-    def _open(self, timeout: float) -> None:
-        """Leaves the new connection among the idle ones, where it is not lost if the caller is cancelled."""
-        if self.silent_for:
-            self.check(timeout)
-        timeout = timeout if timeout == self.timeout else GUARDED_TIMEOUT
-        pool = self._pools.get(timeout) or self._pools.setdefault(timeout, self._pool(timeout))
-        try:
-            line = Line(pool.get_connection())
-        except redis.RedisError as error:
-            self.trip(error, timeout if isinstance(error, redis.TimeoutError) else math.inf)
-            not_sent(error)
-            raise
-        line.used_at = monotonic()
-        self._idle.append((line, pool))
-
-    @staticmethod
-    def _discard(held: tuple[Line, redis.ConnectionPool]) -> None:
-        line, pool = held
-        line.connection.disconnect()
-        pool.release(line.connection)
-
-    @staticmethod
     async def _handle_errors(
-        io: IO, line: Line, commands: Sequence[Command], replies: list[Any], timeout: float
+        self, io: IO, line: Line, commands: Sequence[Command], replies: list[Any], timeout: float
     ) -> None:
-        for index, reply in enumerate(replies):
-            if isinstance(reply, redis.exceptions.NoScriptError):
-                _, sha, *rest = commands[index]
-                (replies[index],) = await line.exchange(io, [("EVAL", TEXTS[sha], *rest)], timeout)
-            elif isinstance(reply, redis.ReadOnlyError):
-                # The name that we connected to may point at a new primary by now.
-                raise redis.ConnectionError(f"The server has become a replica: {reply}")
-            elif isinstance(reply, redis.ConnectionError):
-                raise reply
+        refused = None
+        for index, command in enumerate(commands):
+            if isinstance(replies[index], redis.exceptions.NoScriptError):
+                (replies[index],) = await line.exchange(io, [scripts.with_text(command)], timeout)
+            if isinstance(replies[index], redis.ConnectionError):
+                raise replies[index]
+            if isinstance(replies[index], Exception) and not isinstance(replies[index], REDIRECTS):
+                refused = key_of(command)
+        if refused is not None and not self.outage:
+            (health,) = await line.exchange(io, [health_check(refused, not self._replica)], timeout)
+            if is_failure(health):
+                self.trip(health, 0, refused)

@@ -13,21 +13,21 @@ import redis
 
 from ...entry import Found
 from ...errors import StoreDown
-from ...keys import FENCE, LEASE, META, OURS, companion_suffix, glob_regex, is_companion, owner
+from ...keys import FENCE, LEASE, META, OURS, companion_suffix, decode_key, glob_regex, is_companion, owner
 from ...local import Watch
-from ...process import unforked
+from ...process import new_token, unforked
 from ...threads import Quiet
 from ...waiting import IO, SYNC, run
 from ..base import FILTER_LOG, FILTER_LOG_WHILE_BUILDING, LINGER_MS, Ending, FilterState, Mode, Store
 from . import scripts
 from .line import Command
 from .node import GUARDED_TIMEOUT
-from .router import Router, erase
+from .router import Router, Work, erase, may_have_run
 from .topology import Topology
 
 _PING = ("PING",)
-_NEW_LEASE = Found(None, -2, None, None, 0, True)
-_BYTES_A_SECOND = 50e6  # the time that a large value is given on top of the guarded timeout
+# A large value gets more time on top of the guarded timeout: the last 8 MB may wait in buffers, on a slow link.
+_BUFFERED, _BYTES_A_SECOND = 8e6, 2e6
 _CHUNK = 1 << 20
 
 
@@ -40,9 +40,9 @@ class RedisStore(Router, Store):
         if self._unprepared or self.backlog.active or not unforked[0]:
             await self.prepare(io, (key,), None)
         node, commands = self.topology.reader(key), (("GET", key),)
-        replies = await node.call(io, commands, node.timeout, True)
+        replies = await node.call(io, commands, None, True)
         if isinstance(replies[0], Exception):
-            await self.follow(io, node, commands, replies, node.timeout)
+            await self.follow(io, node, commands, replies, None)
         return replies[0]
 
     async def get_many(self, io: IO, keys: Sequence[str]) -> list[bytes | None]:
@@ -51,31 +51,30 @@ class RedisStore(Router, Store):
         if self._unprepared or self.backlog.active or not unforked[0]:
             await self.prepare(io, keys, None)
         node, commands = self.topology.reader(""), (("MGET", *keys),)
-        return (await self.follow(io, node, commands, await node.call(io, commands, node.timeout, True), 0))[0]
+        return (await self.follow(io, node, commands, await node.call(io, commands, None, True), None))[0]
 
     async def set(self, io: IO, key: str, data: bytes, ms: int | None, only: str = "") -> bool:
-        command: Command = ("SET", key, data) if ms is None else ("SET", key, data, "PX", ms)
+        command: Command = ("SET", key, data) if ms is None else ("SET", key, data, "PX", str(ms))
         if only:
             return await self._write(io, key, (*command, only)) is not None
         await self._write(io, key, command, replaces=True)
         return True
 
     async def set_many(self, io: IO, items: Mapping[str, bytes], ms: int | None) -> None:
-        expiry = () if ms is None else ("PX", ms)
-        work = [(key, [_revoke(key), ("SET", key, data, *expiry)]) for key, data in items.items()]
+        expiry: Command = () if ms is None else ("PX", str(ms))
+        work: Work = [(key, [_revoke(key), ("SET", key, data, *expiry)]) for key, data in items.items()]
         await self._write_each(io, work, None, deletes=False)
 
     async def delete(self, io: IO, keys: Sequence[str]) -> int:
         return await self._write_each(io, [(key, erase(key)) for key in keys], None, deletes=True)
 
     async def incr(self, io: IO, key: str, delta: int, create: bool = False) -> int | None:
-        total = await self._write(
-            io, key, ("INCRBY", key, delta) if create else ("EVALSHA", scripts.INCR, 1, key, delta)
-        )
+        command = ("INCRBY", key) if create else ("EVALSHA", scripts.INCR, "1", key)
+        total = await self._write(io, key, (*command, str(delta)))
         return None if total is None else int(total)
 
     async def expire(self, io: IO, key: str, ms: int | None) -> bool:
-        return bool(await self._write(io, key, ("PERSIST", key) if ms is None else ("PEXPIRE", key, ms)))
+        return bool(await self._write(io, key, ("PERSIST", key) if ms is None else ("PEXPIRE", key, str(ms))))
 
     async def revoke(self, io: IO, keys: Sequence[str]) -> None:
         """End the leases of keys that the caller is about to write with a client of its own."""
@@ -98,10 +97,10 @@ class RedisStore(Router, Store):
             async for batch in self.scan_batches(io, glob):
                 keys = [key for key in batch if not key.startswith(OURS) and (not accept or accept(key))]
                 deleted += await self.delete(io, keys)
-        except (redis.ConnectionError, redis.TimeoutError):
-            self.backlog.owe_everything()
-            self.on_flush()
-            self.on_trouble()
+        except BaseException as error:
+            if not isinstance(error, redis.ResponseError) or not all(self.servers().values()):
+                self.owe(None)
+                self.on_flush()
             raise
         return deleted
 
@@ -110,49 +109,53 @@ class RedisStore(Router, Store):
             raise StoreDown("Redis has missed invalidations")
         suffix = companion_suffix(key)
         keys = (key, META + suffix, LEASE + suffix, FENCE + suffix)
-        command = ("EVALSHA", scripts.READ, 4, *keys, mode, token, ms + LINGER_MS, over)
+        commands: list[Command] = [("EVALSHA", scripts.READ, "4", *keys, mode, token, str(ms + LINGER_MS), over)]
         try:
-            (reply,) = await self.call(io, key, (command,), GUARDED_TIMEOUT, True)
+            if self._unprepared or not unforked[0]:
+                await self.prepare(io, (), GUARDED_TIMEOUT)
+            link = self.topology.primary(key).link
+            if not link.trusted_until:  # behind a proxy it never is, and the server can change under any connection
+                link.start()
+                commands.append(("EVALSHA", scripts.EPOCH, "1", key))
+            # Not repeated: a first try that arrived late could grant the same token again, after its invalidation.
+            reply, *asked = await self.call(io, key, commands, GUARDED_TIMEOUT)
         except redis.RedisError as error:
             raise self._down(error, key) from None
+        epoch = asked[0] if asked else link.epoch() or (await self.epochs(io, [key]))[0]
         if reply == 1:
-            return _NEW_LEASE
-        found = Found(*reply)
-        # If the script ran and the connection then broke, the repeat finds our own lease.
-        return found._replace(lease=None, granted=True) if found.lease and found.holder == token else found
+            return Found(None, -2, None, None, 0, True, 0, epoch)
+        return Found._make((*reply, False, 0, epoch) if len(reply) == 5 else (*reply, epoch))
 
     async def end(
         self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b""
     ) -> bool:
         suffix = companion_suffix(key)
-        command = ("EVALSHA", scripts.END, 3, key, META + suffix, LEASE + suffix, token, how, data, ms or "", meta)
+        keys = (key, META + suffix, LEASE + suffix)
+        command = ("EVALSHA", scripts.END, "3", *keys, token, how, data, str(ms or ""), meta)
         try:
-            done = (await self.call(io, key, (_PING, command), GUARDED_TIMEOUT + len(data) / _BYTES_A_SECOND))[-1]
+            return bool((await self.call(io, key, (_PING, command), _timeout_for(data)))[-1])
         except redis.RedisError as error:
-            if not token:
-                self._owe((key,), certain=True)
             raise self._down(error, key) from None
         finally:
             if how != "release":
-                self._written(key, invalidates=not token)
-        if done and not token:
-            self.on_wake(key)
-        return bool(done)
+                self.forget(key)
 
     async def renew(self, io: IO, key: str, token: bytes, ms: int) -> bool:
-        lease = LEASE + companion_suffix(key)
-        return bool(await self._guarded(io, key, ("EVALSHA", scripts.RENEW, 2, key, lease, token, ms + LINGER_MS)))
+        command = ("EVALSHA", scripts.RENEW, "2", key, LEASE + companion_suffix(key), token, str(ms + LINGER_MS))
+        return bool(await self._guarded(io, key, command))
 
     async def invalidate(self, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
-        work = [(key, erase(key)) for key in keys]
-        if fence_ms:
-            for key, commands in work:
-                commands.append(("SET", FENCE + companion_suffix(key), 1, "PX", fence_ms))
         try:
+            work = [(key, erase(key)) for key in keys]
+            if fence_ms:
+                for key, commands in work:
+                    commands.append(("SET", FENCE + companion_suffix(key), "1", "PX", str(fence_ms)))
             await self._write_each(io, work, GUARDED_TIMEOUT, deletes=True)
-        except redis.RedisError as error:
+        except BaseException as error:
+            self.owe(keys, certain=True)
+            if not isinstance(error, redis.RedisError):
+                raise
             self._down(error, keys[0])
-            self._owe(keys, certain=True)
 
     def watch(self, key: str, expected: bytes | None, shared: bool = False) -> Watch | None:
         try:
@@ -160,7 +163,7 @@ class RedisStore(Router, Store):
             node = self.topology.primary(owner(key) if is_companion(key) else key)
         except redis.RedisError:
             return None
-        return None if node.silent_for or self.backlog.everything else node.link.watch(key, expected, shared)
+        return None if node.outage or self.backlog.everything else node.link.watch(key, expected, shared)
 
     def wakes(self, key: str) -> bool:
         with contextlib.suppress(redis.RedisError):
@@ -168,28 +171,44 @@ class RedisStore(Router, Store):
         return False
 
     async def recall(self, io: IO, keys: Sequence[str]) -> list[bytes | None]:
-        return await self._guarded_each(io, [(key, ("GET", key)) for key in keys])
+        # MGET, since it answers nil for a key of another type.
+        return [data for (data,) in await self._guarded_each(io, [(key, ("MGET", key)) for key in keys])]
 
     async def remember(self, io: IO, key: str, data: bytes, ms: int, only_new: bool = False) -> bool:
-        command = ("SET", key, data, "PX", ms, *(["NX"] if only_new else []))
-        return await self._guarded(io, key, command, len(data)) is not None
+        command: Command = ("SET", key, data, "PX", str(ms), *(["NX"] if only_new else []))
+        return await self._guarded(io, key, command, data) is not None
 
     async def shorten(self, io: IO, keys: Sequence[str], ms: int) -> None:
-        await self._guarded_each(io, [(key, ("PEXPIRE", key, ms)) for key in keys])
+        await self._guarded_each(io, [(key, ("PEXPIRE", key, str(ms))) for key in keys])
 
-    async def stamps(self, io: IO, keys: Sequence[str], fresh: bytes, ms: int | None) -> list[bytes]:
-        return await self._guarded_each(
-            io, [(key, ("EVALSHA", scripts.STAMP, 1, key, fresh, ms or "")) for key in keys]
-        )
+    async def stamps(self, io: IO, keys: Sequence[str], ms: int) -> list[bytes]:
+        def work() -> list[tuple[str, Command]]:
+            return [(key, ("EVALSHA", scripts.STAMP, "1", key, new_token(), str(ms))) for key in keys]
+
+        # A second try has new stamps: a first that arrived late could bring back one that was invalidated.
+        try:
+            return await self._guarded_each(io, work(), repeatable=False)
+        except StoreDown as down:
+            if not down.broken:
+                raise
+        return await self._guarded_each(io, work(), repeatable=False)
+
+    async def epochs(self, io: IO, keys: Sequence[str]) -> list[bytes]:
+        with contextlib.suppress(redis.RedisError):
+            if all(known := [self.topology.primary(key).link.epoch() for key in keys]):
+                return known
+        for key in keys:
+            self.wakes(key)
+        return await self._guarded_each(io, [(key, ("EVALSHA", scripts.EPOCH, "1", key)) for key in keys])
 
     async def admit(self, io: IO, key: str, token: str, limit: int, ms: int) -> int:
-        return await self._guarded(io, key, ("EVALSHA", scripts.ADMIT, 1, key, token, limit, ms))
+        return await self._guarded(io, key, ("EVALSHA", scripts.ADMIT, "1", key, token, str(limit), str(ms)))
 
     async def leave(self, io: IO, key: str, token: str) -> None:
         await self._guarded(io, key, ("ZREM", key, token))
 
     async def admitted(self, io: IO, key: str) -> list[str]:
-        return [token.decode() for token in await self._guarded(io, key, ("EVALSHA", scripts.ADMIT, 1, key))]
+        return list(map(decode_key, await self._guarded(io, key, ("EVALSHA", scripts.ADMIT, "1", key))))
 
     async def filter_state(self, io: IO, key: str, position: int | None) -> FilterState:
         if self.backlog.everything:
@@ -199,21 +218,23 @@ class RedisStore(Router, Store):
         header = None
         with contextlib.suppress(TypeError, ValueError):
             header = {**json.loads(text), "bits_set": int(bits_set), "highest": int(highest)}
-        return FilterState(header, now, added and [member.decode() for member in added], stamp)
+        return FilterState(header, now, added and list(map(decode_key, added)), stamp)
 
     async def filter_bitmap(self, io: IO, key: str, size: int) -> bytes:
-        ranges = [("GETRANGE", f"{key}:bitmap", start, start + _CHUNK - 1) for start in range(0, size, _CHUNK)]
+        ranges = [
+            ("GETRANGE", f"{key}:bitmap", str(start), str(start + _CHUNK - 1)) for start in range(0, size, _CHUNK)
+        ]
         return b"".join([await self._guarded(io, key, command) for command in ranges])
 
     async def filter_add(
         self, io: IO, key: str, generation: str, members: Sequence[str], bits: Sequence[int], highest: int | None
     ) -> bool:
         logs = (FILTER_LOG, FILTER_LOG_WHILE_BUILDING)
-        top = "" if highest is None else highest
+        top: str | int = "" if highest is None else highest
         try:
             return bool(await self._filter(io, key, "add", generation, top, *logs, len(members), *members, *bits))
         finally:
-            self._written(key, invalidates=True)
+            self.forget(key)
 
     async def filter_begin(self, io: IO, key: str, generation: str) -> int:
         return await self._filter(io, key, "begin", generation)
@@ -233,9 +254,9 @@ class RedisStore(Router, Store):
         async def age() -> None:
             for key in {key async for batch in self.scan_batches(SYNC, "*") for key in batch}:
                 route = owner(key) if is_companion(key) else key
-                await self.call(SYNC, route, [("EVALSHA", scripts.AGE, 1, key, ms)])
+                await self.call(SYNC, route, [("EVALSHA", scripts.AGE, "1", key, str(ms))])
 
-        with contextlib.suppress(redis.ConnectionError):  # a test of an outage
+        with contextlib.suppress(redis.RedisError):  # a test of an outage
             run(age())
 
     async def forget_bookkeeping(self, io: IO) -> None:
@@ -247,12 +268,12 @@ class RedisStore(Router, Store):
         revoke = _revoke(key) if replaces else ("DEL", LEASE + companion_suffix(key))
         try:
             revoked, reply = await self.call(io, key, (revoke, command))
-        except (redis.ConnectionError, redis.TimeoutError, redis.OutOfMemoryError):
+        except BaseException:
             if replaces:
-                self._owe((key,), certain=False)
+                self.owe((key,), certain=False)
             raise
         finally:
-            self._written(key, invalidates=False)
+            self.forget(key)
         if revoked:
             await self._wake(io, [key])
         return reply
@@ -269,18 +290,13 @@ class RedisStore(Router, Store):
                 results = [await self.call(io, first, [_PING, *commands], timeout, bool(timeout))]
             else:
                 results = await self.call_each(io, [(first, [_PING, *commands]), *work[1:]], timeout, bool(timeout))
-        except (
-            redis.ConnectionError,
-            redis.TimeoutError,
-            redis.OutOfMemoryError,
-            redis.exceptions.ClusterDownError,
-        ) as error:
+        except BaseException as error:
             # A delete that may have run must not run again on plain state: by then a lock may be somebody else's.
-            self._owe([key for key, _ in work], certain=deletes and not _may_have_run(error))
+            self.owe([key for key, _ in work], certain=deletes and not may_have_run(error))
             raise
         finally:
             for key, _ in work:
-                self._written(key, invalidates=deletes)
+                self.forget(key)
         del results[0][0]
         revoked, done = [], 0
         for (key, _), replies in zip(work, results, strict=True):
@@ -292,56 +308,48 @@ class RedisStore(Router, Store):
         return done
 
     async def _wake(self, io: IO, keys: list[str]) -> None:
-        if self.topology.fails_over:
-            self.backlog.note(keys)
         for key in keys:
             self.on_wake(key)
         with contextlib.suppress(redis.RedisError):  # waiters look again when the lease would have lapsed
-            await self.call_each(io, [(key, [("EVALSHA", scripts.WAKE, 1, key)]) for key in keys], GUARDED_TIMEOUT)
+            await self.call_each(io, [(key, [("EVALSHA", scripts.WAKE, "1", key)]) for key in keys], GUARDED_TIMEOUT)
 
-    def _written(self, key: str, invalidates: bool) -> None:
-        self.forget(key)
-        if invalidates and self.topology.fails_over:
-            self.backlog.note((key,))
-
-    def _owe(self, keys: Sequence[str], certain: bool) -> None:
-        self.backlog.owe(keys, certain)
-        self.on_trouble()
-
-    async def _guarded(self, io: IO, key: str, command: Command, size: int = 0) -> Any:
+    async def _guarded(self, io: IO, key: str, command: Command, data: bytes = b"") -> Any:
         try:
-            return (await self.call(io, key, (command,), GUARDED_TIMEOUT + size / _BYTES_A_SECOND))[0]
+            return (await self.call(io, key, (command,), _timeout_for(data)))[0]
         except redis.RedisError as error:
             raise self._down(error, key) from None
 
-    async def _guarded_each(self, io: IO, work: Sequence[tuple[str, Command]]) -> list[Any]:
+    async def _guarded_each(self, io: IO, work: Sequence[tuple[str, Command]], repeatable: bool = True) -> list[Any]:
         try:
-            results = await self.call_each(io, [(key, (command,)) for key, command in work], GUARDED_TIMEOUT, True)
+            results = await self.call_each(io, [(key, (each,)) for key, each in work], GUARDED_TIMEOUT, repeatable)
         except redis.RedisError as error:
             raise self._down(error, work[0][0]) from None
         return [reply for (reply,) in results]
 
-    async def _filter(self, io: IO, key: str, *args: Any) -> Any:
+    async def _filter(self, io: IO, key: str, *args: str | bytes | int) -> Any:
         keys = (key, f"{key}:bitmap", f"{key}:log", f"{key}:upload", f"{key}:stamp")
+        texts = [str(each) if isinstance(each, int) else each for each in args]
         try:
-            commands = (_PING, ("EVALSHA", scripts.FILTER, 5, *keys, *args))
+            commands = (_PING, ("EVALSHA", scripts.FILTER, "5", *keys, *texts))
             return (await self.call(io, key, commands, GUARDED_TIMEOUT + len(args) / 1e5))[1]
         except redis.RedisError as error:
             raise self._down(error, key) from None
 
     def _down(self, error: redis.RedisError, key: str) -> StoreDown:
-        if isinstance(error, redis.OutOfMemoryError) or "OOM " in str(error):
-            self._quiet.warn("full", "Redis is full, so loaded values are not stored: %s", error)
-        elif isinstance(error, redis.ResponseError):
-            self._quiet.warn(type(error).__name__, "Redis refused a guarded operation: %s", error)
         outage = True
         with contextlib.suppress(redis.RedisError):
-            outage = bool(self.topology.primary(key).silent_for)
-        return StoreDown(str(error), outage=outage, sent=_may_have_run(error))
+            outage = bool(self.topology.primary(key).outage)
+        if isinstance(error, redis.OutOfMemoryError) or "OOM " in str(error):
+            self._quiet.warn("full", "Redis is full, so loaded values are not stored: %s", error)
+        elif isinstance(error, redis.ResponseError) and not outage:
+            self._quiet.warn(type(error).__name__, "Redis refused a guarded operation: %s", error)
+        sent = may_have_run(error)
+        broken = sent and not outage and isinstance(error, redis.ConnectionError)
+        return StoreDown(str(error), outage=outage, sent=sent, broken=broken)
 
 
-def _may_have_run(error: Exception) -> bool:
-    return not isinstance(error, redis.ResponseError) and not vars(error).get("not_sent")
+def _timeout_for(data: bytes) -> float:
+    return GUARDED_TIMEOUT + min(len(data), _BUFFERED) / _BYTES_A_SECOND
 
 
 def _revoke(key: str) -> Command:

@@ -16,6 +16,7 @@ from redis.retry import Retry
 from redis.sentinel import Sentinel
 
 from ...errors import ConfigurationError
+from ...keys import encode_key
 from ...process import PerProcess
 from ...threads import log
 from .node import GUARDED_TIMEOUT, Node, not_sent
@@ -51,8 +52,8 @@ class Topology:
         """Look for changes, off the request path. True if a primary was replaced."""
         return False
 
-    def _node(self, name: Any, options: Options) -> Node:
-        return self.nodes.get(name) or self.nodes.setdefault(name, Node(options, self.events))
+    def _node(self, name: Any, options: Options, replica: bool = False) -> Node:
+        return self.nodes.get(name) or self.nodes.setdefault(name, Node(options, self.events, replica, self.fails_over))
 
 
 class Server(Topology):
@@ -70,7 +71,7 @@ class Server(Topology):
     def reader(self, key: str) -> Node:
         if len(self._options) > 1:
             index = random.randrange(1, len(self._options))
-            if not (replica := self._node(index, self._options[index])).silent_for:
+            if not (replica := self._node(index, self._options[index], replica=True)).outage:
                 return replica
         return self.nodes.get(0) or self.primary(key)
 
@@ -85,7 +86,7 @@ class Servers(Topology):
         self._options, self._pick = options, pick
 
     def primary(self, key: str) -> Node:
-        name = self._pick(key)
+        name = self._pick(key if key.isascii() else key.encode(errors="replace").decode())
         return self._node(name, self._options[name])
 
     def primaries(self) -> list[Node]:
@@ -110,7 +111,8 @@ class _Discovered(Topology, PerProcess):
 
     def _failed(self, error: Exception) -> None:
         if self._error != type(error).__name__:
-            log.error("Cannot find the Redis primary: %s", error)
+            is_redis = isinstance(error, redis.RedisError | RedisClusterException)  # others' messages may hold a secret
+            log.error("Cannot find the Redis primary: %s", error if is_redis else type(error).__name__)
         self._error = type(error).__name__
 
     def _retire(self, keep: set[Address]) -> None:
@@ -147,7 +149,7 @@ class SentinelService(_Discovered):
         # Asked on every tick: after a forced failover the old primary gives no sign for ten seconds.
         try:
             address = self.sentinel.discover_master(self._service)
-        except redis.RedisError as error:
+        except Exception as error:  # also whatever a credential_provider raises
             self._failed(error)
             return False
         old, self._address, self._error = self._address, address, "none"
@@ -181,7 +183,7 @@ class Cluster(_Discovered):
 
     def primary(self, key: str) -> Node:
         try:
-            owner = self._client and self._client.get_node_from_key(key)
+            owner = self._client and self._client.get_node_from_key(encode_key(key))
         except RedisClusterException:
             owner = None
         if not owner:
@@ -204,7 +206,7 @@ class Cluster(_Discovered):
             return False
         try:
             if self._client:
-                down = next((node.name for node in list(self.nodes.values()) if node.silent_for), None)
+                down = next((node.name for node in list(self.nodes.values()) if node.outage), None)
                 self._client.nodes_manager.initialize(last_failed_node_name=down)
             else:
                 self._client = self.client(
@@ -212,7 +214,7 @@ class Cluster(_Discovered):
                     socket_connect_timeout=GUARDED_TIMEOUT,
                     maint_notifications_config=MaintNotificationsConfig(enabled=False),
                 )
-        except (redis.RedisError, RedisClusterException) as error:
+        except Exception as error:  # also whatever a credential_provider raises
             self._failed(error)
             return False
         self._refreshed_at = monotonic()

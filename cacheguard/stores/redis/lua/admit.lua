@@ -2,7 +2,11 @@
 -- KEYS: the sorted set.  ARGV: token, limit, ms.  Without ARGV, it lists the holders.
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)
-redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
+local lapsed = redis.pcall('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
+if type(lapsed) == 'table' then
+  if not string.find(lapsed.err, 'WRONGTYPE') then return lapsed end
+  redis.call('DEL', KEYS[1])
+end
 if not ARGV[1] then return redis.call('ZRANGE', KEYS[1], 0, -1) end
 
 if not redis.call('ZSCORE', KEYS[1], ARGV[1]) and redis.call('ZCARD', KEYS[1]) >= tonumber(ARGV[2]) then

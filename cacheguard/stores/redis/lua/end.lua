@@ -1,19 +1,18 @@
 -- End a lease, for its owner only. stores/base.py explains the endings.
--- KEYS: value, meta, lease.  ARGV: token ('' needs no lease), ending, data, ms ('' for no expiry), meta.
+-- KEYS: value, meta, lease.  ARGV: token, ending, data, ms ('' for no expiry), meta.
 local token, how, ms = ARGV[1], ARGV[2], ARGV[4]
-local lease = redis.call('GET', KEYS[3])
+local lease = redis.pcall('GET', KEYS[3])
 local done = 1
 
-if token ~= '' then
-  if not lease or string.sub(lease, 1, 25) ~= 'L' .. token then return 0 end
-  if how ~= 'release' then
-    local value = redis.pcall('GET', KEYS[1]) -- an error if it has become a set or a hash
-    local written = value and (type(value) ~= 'string' or redis.sha1hex(value) ~= string.sub(lease, 26, 65))
-    -- A value that expires takes its meta along. One that another client deletes does not.
-    local deleted = not value and #lease >= 65 and redis.call('PTTL', KEYS[2]) ~= -2
-    if written or deleted then
-      how, done = 'release', 0
-    end
+if type(lease) ~= 'string' or string.sub(lease, 1, 25) ~= 'L' .. token then return 0 end
+if how ~= 'release' then
+  local value = redis.pcall('GET', KEYS[1])
+  if type(value) == 'table' then value = NOT_A_STRING end
+  local written = value and redis.sha1hex(value) ~= string.sub(lease, 26, 65)
+  -- A value that expires takes its meta along. One that another client deletes does not.
+  local deleted = not value and #lease >= 65 and redis.call('PTTL', KEYS[2]) ~= -2
+  if written or deleted then
+    how, done = 'release', 0
   end
 end
 
@@ -32,5 +31,5 @@ elseif how ~= 'release' then
   if how == 'missing' then redis.call('SET', KEYS[3], 'M' .. ARGV[5] .. '\n' .. ARGV[3], 'PX', ms) end
   if how == 'uncacheable' then redis.call('SET', KEYS[2], 'P', 'PX', ms) end
 end
-if lease and string.sub(lease, -1) == '!' then redis.pcall('PUBLISH', '~cg:wake', KEYS[1]) end
+if string.sub(lease, -1) == '!' then redis.pcall('PUBLISH', '~cg:wake', KEYS[1]) end
 return done

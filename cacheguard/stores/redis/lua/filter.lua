@@ -3,6 +3,10 @@
 -- ARGV: the operation, then its arguments.
 local state, bitmap, log, upload, stamp = unpack(KEYS)
 local operation = ARGV[1]
+for index, kind in ipairs({'hash', 'string', 'list', 'string', 'string'}) do
+  local found = redis.call('TYPE', KEYS[index]).ok
+  if found ~= kind and found ~= 'none' then redis.call('DEL', unpack(KEYS)) end
+end
 local fields = redis.call('HMGET', state, 'header', 'generation', 'size', 'position', 'building', 'bits_set', 'highest')
 local whole = fields[1] and redis.call('STRLEN', bitmap) == tonumber(fields[3])
 local position = tonumber(fields[4]) or 0

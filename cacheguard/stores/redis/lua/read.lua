@@ -15,7 +15,8 @@ if value then
   end
 end
 
-if not (value or meta or lease or found[4]) and mode ~= 'peek' then -- the usual miss, in short
+local replaced = value or redis.call('EXISTS', KEYS[1]) == 1 and NOT_A_STRING
+if not (replaced or meta or lease or found[4]) and mode ~= 'peek' then -- the usual miss, in short
   redis.call('SET', KEYS[3], 'L' .. ARGV[2], 'PX', ARGV[3])
   return 1
 end
@@ -32,6 +33,6 @@ if mode == 'peek' or mode ~= 'steal' and
 end
 
 -- The lease records which value it may replace, so that a write by any client beats the load.
-redis.call('SET', KEYS[3], 'L' .. ARGV[2] .. (value and redis.sha1hex(value) or ''), 'PX', ARGV[3])
+redis.call('SET', KEYS[3], 'L' .. ARGV[2] .. (replaced and redis.sha1hex(replaced) or ''), 'PX', ARGV[3])
 if kind == 'L' then redis.pcall('PUBLISH', '~cg:wake', KEYS[1]) end
-return {value, ttl, meta, false, 0, 1, found[4] and redis.call('PTTL', KEYS[4]) or 0}
+return {value and '', ttl, meta, false, 0, 1, found[4] and math.max(redis.call('PTTL', KEYS[4]), 0) or 0}
