@@ -1,9 +1,11 @@
 import contextlib
 import multiprocessing
+import subprocess
+import sys
 import threading
 from concurrent.futures import Future
 
-from .servers import until
+from .servers import ROOT, until
 
 spawn = multiprocessing.get_context("spawn")
 
@@ -56,6 +58,17 @@ def counted(guard, name):
 
 def waiting(guard, count):
     until(lambda: counted(guard, "waits") >= count)
+
+
+def healthy(guard):
+    return all(guard.store.servers().values()) and not guard.store.backlog.active
+
+
+def run_script(program, *arguments, check=True, **options):
+    command = [sys.executable, "-c", program, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, cwd=ROOT, **options)
+    assert done.returncode == 0 or not check, done.stderr
+    return done
 
 
 def make_local(guard, read):

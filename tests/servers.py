@@ -185,13 +185,73 @@ class Twemproxy(Process):
 
 
 class Etcd(Process):
-    def __init__(self):
-        port, peer = free_port(), f"http://127.0.0.1:{free_port()}"
-        self.url = f"http://127.0.0.1:{port}"
-        urls = ["--listen-client-urls", self.url, "--advertise-client-urls", self.url, "--listen-peer-urls", peer]
-        peers = ["--initial-advertise-peer-urls", peer, "--initial-cluster", f"default={peer}"]
-        super().__init__([program("etcd"), *urls, *peers], port)
-        until(lambda: "ready to serve client requests" in self.log.read_text())
+    def __init__(self, name="default", peers=None):
+        """`peers` maps the members of a cluster to their peer URLs."""
+        port, peers = free_port(), peers or {name: f"http://127.0.0.1:{free_port()}"}
+        self.url, own = f"http://127.0.0.1:{port}", peers[name]
+        urls = ["--listen-client-urls", self.url, "--advertise-client-urls", self.url, "--listen-peer-urls", own]
+        cluster = ["--initial-advertise-peer-urls", own, "--initial-cluster", ",".join(map("=".join, peers.items()))]
+        super().__init__([program("etcd"), "--name", name, *urls, *cluster], port)
+        if len(peers) == 1:
+            until(self.is_ready)
+
+    def is_ready(self):
+        return "ready to serve client requests" in self.log.read_text()
+
+
+class Network:
+    """A way to a port on which each packet can be held up or lost. What was held up still arrives, as on a real one.
+
+    `fate(packet, to_server)` gives the seconds to hold it, or None to close the connection instead.
+    """
+
+    def __init__(self, target_port, fate=lambda packet, to_server: 0):
+        self.target_port, self.fate = target_port, fate
+        self._listener, self._sockets = socket.create_server(("127.0.0.1", 0), backlog=512), set()
+        self.port = self._listener.getsockname()[1]
+        self.url = f"redis://127.0.0.1:{self.port}/0"
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def _accept(self):
+        while True:
+            try:
+                near = self._listener.accept()[0]
+            except OSError:
+                return
+            try:
+                far = socket.create_connection(("127.0.0.1", self.target_port))
+            except OSError:
+                near.close()
+                continue
+            self._sockets |= {near, far}
+            threading.Thread(target=self._connect, args=(near, far), daemon=True).start()
+
+    def _connect(self, near, far):
+        with near, far, contextlib.suppress(OSError):
+            for each in (near, far):
+                each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            replies = threading.Thread(target=self._carry, args=(far, near, False), daemon=True)
+            replies.start()
+            self._carry(near, far, True)
+            replies.join()
+        self._sockets -= {near, far}
+
+    def _carry(self, source, sink, to_server):
+        with contextlib.suppress(OSError):
+            while (packet := source.recv(1 << 18)) and (delay := self.fate(packet, to_server)) is not None:
+                time.sleep(delay)
+                sink.sendall(packet)
+        with contextlib.suppress(OSError):
+            sink.shutdown(socket.SHUT_WR)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for each in [self._listener, *self._sockets.copy()]:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
 
 
 class Cable:

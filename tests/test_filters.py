@@ -84,12 +84,12 @@ def test_an_add_is_known_everywhere_at_once_without_a_fetch_of_the_bitmap(server
     here, there = (make_guard(server.url).filter("ids", lambda: range(1000)) for _ in range(2))
     here.rebuild()
     until(lambda: -1 not in there and there._copy.watch and there._copy.watch.holds())
-    fetches = server.commands_run("getrange")
+    fetched = there._copy.bloom
     for member in range(10**6, 10**6 + 300):
         assert member + 10**6 not in there
         here.add(member) if member % 2 else asyncio.run(here.aadd(member))
         assert member in there
-    assert server.commands_run("getrange") == fetches
+    assert there._copy.bloom is fetched
 
 
 def test_adds_before_and_during_a_rebuild_survive_it_and_only_one_rebuild_runs(url, make_guard):

@@ -1,8 +1,6 @@
 """Several processes on one Redis, through Django's get_or_set and Flask's @cached."""
 
 import os
-import subprocess
-import sys
 import time
 
 import pytest
@@ -10,7 +8,7 @@ import pytest
 from cacheguard import Guard, testing
 from cacheguard.stores.base import LINGER_MS
 
-from .helpers import Source, counted, processes, results, spawn, start
+from .helpers import Source, counted, processes, results, run_script, spawn, start
 from .servers import Redis, Twemproxy, other_redis_programs, until
 
 
@@ -151,12 +149,6 @@ def test_a_second_process_reads_no_old_value_after_an_acknowledged_write(configu
         assert old == 0
 
 
-def run_script(program, url):
-    return subprocess.run(
-        [sys.executable, "-c", program, url], check=True, capture_output=True, text=True, timeout=30
-    ).stdout
-
-
 def test_a_forked_child_starts_afresh(server):
     program = """
 import os, sys, time, cacheguard
@@ -171,7 +163,7 @@ if os.fork() == 0:
 os.wait()
 print(guard.get_or_load("k", lambda: "v3"))
 """
-    assert run_script(program, server.url).split() == ["True", "v2", "v2"]
+    assert run_script(program, server.url).stdout.split() == ["True", "v2", "v2"]
 
 
 def test_forked_workers_report_under_ids_of_their_own(server):
@@ -184,7 +176,7 @@ for _ in range(2):
         os._exit(0)
     os.wait()
 """
-    assert len(set(run_script(program, server.url).split())) == 40
+    assert len(set(run_script(program, server.url).stdout.split())) == 40
 
 
 def test_a_script_exits_at_once_with_a_refresh_running(server):
@@ -195,7 +187,7 @@ guard.get_or_load("k", lambda: "v1")
 cacheguard.testing.advance(guard, 11)
 print(guard.get_or_load("k", lambda: time.sleep(1000)))
 """
-    assert run_script(program, server.url) == "v1\n"
+    assert run_script(program, server.url).stdout == "v1\n"
 
 
 def test_gevent(server):
@@ -212,7 +204,7 @@ with gevent.Timeout(0.05, False):  # fires between send and reply
     guard.get_or_load("a", lambda: "a")
 print(guard.get_or_load("b", lambda: "b"), guard.get_or_load("a", lambda: "a"))
 """
-    assert run_script(program, server.url).splitlines() == ["{'v'} 1", "b a"]
+    assert run_script(program, server.url).stdout.splitlines() == ["{'v'} 1", "b a"]
 
 
 def test_a_delayed_second_delete_holds_after_the_caller_has_exited(server, make_guard):

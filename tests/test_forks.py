@@ -64,9 +64,9 @@ def test_uwsgi_workers_have_their_own_tokens_and_load_a_cold_key_once(server, ma
 
 
 class CeleryWorker(Process):
-    def __init__(self, redis_url, **settings):
+    def __init__(self, redis_url, *options, **settings):
         command = [sys.executable, "-m", "celery", "-A", "tests.sites.forked", "worker", "--pool", "prefork", "-c", 4]
-        command += ["--without-mingle", "--without-gossip", "--without-heartbeat"]
+        command += ["--without-mingle", "--without-gossip", "--without-heartbeat", *options]
         super().__init__(command, None, site_environment(redis_url, CACHEGUARD=NAMED, **settings))
         self._app = Celery(broker=f"{redis_url[:-1]}5", backend=f"{redis_url[:-1]}5", set_as_current=False)
 
@@ -82,3 +82,14 @@ def test_celery_workers_get_their_own_replies(server):
         assert answers == [[f"user {n}"] * 20 for n in range(100)]
         tokens = {answer["pid"]: answer["token"] for answer in worker.run_all("act", [("identify",)] * 100)}
         assert len(set(tokens.values())) == len(tokens) > 1
+
+
+def test_celerys_soft_time_limit_reaches_the_task(server):
+    with CeleryWorker(server.url) as worker:
+        assert worker.run_all("busy", [()] * 60, soft_time_limit=0.1) == ["limit reached"] * 60
+
+
+def test_a_celery_worker_that_ends_with_an_invalidation_unsent_says_so(server):
+    with CeleryWorker(server.url, "--max-tasks-per-child", 1) as worker:
+        worker.run_all("invalidate", [(f"redis://127.0.0.1:{free_port()}",)])
+        until(lambda: "1 invalidations that Redis never got" in worker.log.read_text(), 30, 0.05)

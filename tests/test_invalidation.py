@@ -170,7 +170,7 @@ def test_a_history_with_a_killed_writer_and_a_lossy_failover_has_no_old_read(wit
             writing.join(10)
             reads = counts[0]
             until(lambda: counts[0] > reads + 100, 30)
-    assert counts[2] == 0
+    assert counts.get_obj()[2] == 0  # without the lock, which a killed reader may hold
 
 
 def test_the_async_twins(guard):

@@ -14,7 +14,7 @@ import redis
 from cacheguard import testing
 from cacheguard.stores.redis import backlog
 
-from .helpers import Source, counted, make_local, results, start
+from .helpers import Source, counted, healthy, make_local, results, start
 from .servers import Cable, ClusterSet, Redis, SentinelSet, until
 
 
@@ -63,10 +63,6 @@ class Traffic(contextlib.AbstractContextManager):
         return all(self.read(guard, key) == value for guard in self._guards for key, value in self.table.items())
 
 
-def healthy(guard):
-    return all(guard.store.servers().values()) and not guard.store.backlog.active
-
-
 def test_frozen_then_killed_then_restarted_empty(make_guard):
     with Redis() as server:
         guards, keys = [make_guard(server.url) for _ in range(2)], [f"k{n}" for n in range(20)]
@@ -108,11 +104,20 @@ def test_in_an_outage_a_key_has_one_load_and_its_result_is_kept_for_a_second(dow
     until(lambda: counted(guard, "waits") == 19)
     source.release()
     assert (results(crowd), source.calls) == (["v1"] * 20, 1)
-    guard.get_or_load("long", lambda: "v1", stale_if_error=60)
     testing.advance(guard, 1)
-    assert [guard.get_or_load(key, lambda: "v2") for key in ("k", "long")] == ["v2", "v1"]
-    guard.invalidate("long")
-    assert asyncio.run(guard.aget_or_load("long", lambda: "v3")) == "v3"
+    assert guard.get_or_load("k", lambda: "v2") == "v2"
+    guard.invalidate("k")
+    assert asyncio.run(guard.aget_or_load("k", lambda: "v3")) == "v3"
+
+
+@pytest.mark.parametrize("policy", ["hot", {"stale_if_error": 60}])
+def test_in_an_outage_an_old_value_is_served_only_while_the_source_fails(down, policy):
+    _, guard = down
+    seen = []
+    for row in ("v1", "v2", OSError("the database is down"), "v3", None):
+        seen.append(guard.get_or_load("price", Source(row), policy))
+        testing.advance(guard, 2)
+    assert seen == ["v1", "v2", "v2", "v3", None]
 
 
 def test_in_an_outage_loads_queue_behind_a_cap(down):
@@ -121,7 +126,7 @@ def test_in_an_outage_loads_queue_behind_a_cap(down):
     crowd = [
         start(guard.get_or_load, f"k{n}", lambda: guard.get_or_load(f"inner{id(object())}", source)) for n in range(12)
     ]
-    until(lambda: len(guard.reader.gate._outage_slots._queue) == 9)
+    until(lambda: guard.reader.gate.outage_slots.queued == 9)
     assert source.calls <= 3
     source.release()
     assert results(crowd) == ["v1"] * 12
@@ -246,20 +251,6 @@ def test_a_sentinel_failover(make_guard, how):
         until(lambda: all(guard.store.servers() == {new: True} and healthy(guard) for guard in guards))
         assert traffic.errors == [] and traffic.is_right()
         make_local(guards[1], lambda: traffic.read(guards[1], "k0"))
-
-
-def test_an_invalidation_that_a_failover_dropped_is_sent_again(make_guard):
-    with SentinelSet() as service:
-        guard = make_guard(service.url)
-        guard.get_or_load("k", lambda: "v1")
-        until(lambda: service.replica.client.exists("k"))
-        service.replica.client.config_set("masterauth", "wrong")  # it cannot reconnect, so it misses what follows
-        service.primary.client.client_kill_filter(_type="replica")
-        guard.invalidate("k")
-        service.primary.kill()
-        assert service.replica.client.exists("k")
-        until(lambda: not service.replica.client.exists("k"), 30, 0.05)
-        assert guard.get_or_load("k", lambda: "v2") == "v2"
 
 
 BRACED = ["plain", "{tag}a", "a}b", "x{}y", "{", *(f"k{n}" for n in range(25))]

@@ -385,6 +385,6 @@ def test_a_caller_never_uses_an_answer_that_was_asked_for_before_it_came(server,
     answered.entered.wait()
     make_guard(server.url).invalidate("k")
     late = [start(guard.get_or_load, "k", lambda: "new") for _ in range(5)]
-    until(lambda: len(guard.reader.questions._queues[0]["k"]) == 5)
+    until(lambda: len(guard.reader.questions._asking[0]["k"].following) == 5)
     answered.release()
     assert results([early, *late]) == ["old", *["new"] * 5]

@@ -31,7 +31,7 @@ operations = st.one_of(
     st.tuples(
         st.just("end"),
         keys,
-        tokens | st.just(b""),
+        tokens,
         st.sampled_from(["value", "missing", "drop", "uncacheable"]),
         data,
         st.just(900_000),

@@ -214,6 +214,7 @@ class DjangoSite(Site):
 class FlaskSite(Site):
     cached_view = staticmethod(cacheguard_flask.cached_view)
     cached = staticmethod(cacheguard_flask.cached)
+    cache = flask_site.cache
     host = "localhost"
 
     def __init__(self, location, **config):

@@ -7,11 +7,13 @@ from urllib.parse import parse_qsl
 
 import django
 from celery import Celery
+from celery.exceptions import SoftTimeLimitExceeded
 
 django.setup()
 
 from django.core.cache import cache  # noqa: E402
 
+from cacheguard import Guard  # noqa: E402
 from cacheguard.process import new_token, randomness  # noqa: E402
 
 from .shared import slow_render  # noqa: E402
@@ -47,3 +49,21 @@ def application(environ, start_response):
 
 app = Celery(broker=os.environ["SITE_REDIS"][:-1] + "5", backend=os.environ["SITE_REDIS"][:-1] + "5")
 app.task(act, name="act")
+
+
+@app.task(name="busy")
+def busy():
+    """Uses the cache until the soft time limit ends it."""
+    try:
+        while True:
+            cache.delete("busy")
+            for _ in range(3):
+                assert cache.get_or_set("busy", lambda: ["busy"]) == ["busy"]
+            cache.set("plain", 1)
+    except SoftTimeLimitExceeded:
+        return cache.get_or_set("after", lambda: "limit reached")
+
+
+@app.task(name="invalidate")
+def invalidate(url):
+    Guard(url).invalidate("price")
