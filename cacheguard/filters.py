@@ -260,7 +260,13 @@ class Filter(PerProcess):
         """The stored filter's shape, if we can use it. Starts a rebuild if we cannot, or if it is getting full."""
         header = state.header
         bloom = bloom or _bloom_for(header)
-        if not header or not bloom or bloom.members_for(header["bits_set"]) > _FULL * header["capacity"]:
+        # Without an epoch it is from 0.1.0, and a restart that lost members would go unnoticed.
+        if (
+            not header
+            or not bloom
+            or "epoch" not in header
+            or bloom.members_for(header["bits_set"]) > _FULL * header["capacity"]
+        ):
             self._rebuild_soon()
         return bloom
 

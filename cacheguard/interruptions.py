@@ -11,20 +11,25 @@ import traceback
 from types import FrameType
 
 
+def is_interruption(error: BaseException) -> bool:
+    """Whether a signal handler raised this very exception."""
+    return any(itertools.starmap(_is_handler, itertools.pairwise(_frames(error))))
+
+
 def reraise_interruption(error: BaseException) -> None:
-    """If a signal handler raised this error, or one that a library then wrapped in it, raise the handler's."""
-    current: BaseException | None = error
-    passed: list[FrameType] = []
-    is_context = False
-    while current is not None:
-        frames = [frame for frame, _ in traceback.walk_tb(current.__traceback__)]
-        if is_context and not (frames and frames[0] in passed):
-            return  # it was being handled before our call began
-        if any(itertools.starmap(_is_handler, itertools.pairwise(frames))):
-            raise current from None
-        passed += frames
-        is_context = current.__cause__ is None
-        current = current.__cause__ or current.__context__
+    """Around a library, which may have wrapped a handler's exception in one of its own: raise the handler's."""
+    for _ in range(10):  # a chain can be a circle
+        if is_interruption(error):
+            raise error from None
+        inner = error.__cause__ or error.__context__
+        # A context that was caught in none of this error's frames was being handled before our call began.
+        if inner is None or not (error.__cause__ or set(_frames(inner)[:1]) & set(_frames(error))):
+            return
+        error = inner
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
 
 
 def _is_handler(interrupted: FrameType, frame: FrameType) -> bool:

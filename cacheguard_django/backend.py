@@ -127,7 +127,12 @@ class GuardedCache(RedisCache):
 
     def get_or_set(self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: Any = None) -> Any:
         if not callable(default):
-            return super().get_or_set(key, default, timeout, version)
+            try:
+                return super().get_or_set(key, default, timeout, version)
+            except _REDIS_ERRORS as error:
+                if not self._values.forgives(error, [key]):
+                    raise
+                return default
         if version is None and type(key) is str and self._usual_keys:  # _full, without the call
             full = f"{self.key_prefix}:{self.version}:{key}"
         else:
@@ -139,7 +144,12 @@ class GuardedCache(RedisCache):
 
     async def aget_or_set(self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: Any = None) -> Any:
         if not callable(default):
-            return await super().aget_or_set(key, default, timeout, version)
+            try:
+                return await super().aget_or_set(key, default, timeout, version)
+            except _REDIS_ERRORS as error:
+                if not self._values.forgives(error, [key]):
+                    raise
+                return default
         full = self._full(key, version)
         value = self._local(full)
         return await self._load(ASYNC, key, full, default, timeout, version) if value is MISS else value

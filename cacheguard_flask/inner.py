@@ -6,26 +6,44 @@ the 304 wait for the final response.
 
 import ast
 import contextlib
+import inspect
 import json
+from collections import OrderedDict
 from typing import Any
 
 from flask import after_this_request
 
-from cacheguard.adapter import Headers, Page, Reads, Rendered
+from cacheguard.adapter import IO, Headers, Page, Reads, Rendered
 
 from .state import current_state
 from .visit import FlaskVisit, to_response
 
-_TEXT, _BYTES, _DATA, _RESPONSE = "text", "bytes", "data", "response"
+_TEXT, _BYTES, _RESPONSE = "text", "bytes", "response"
+_DATA = {"data": dict, "ordered data": OrderedDict}
 
 
 class InnerVisit(FlaskVisit):
     may_answer_304 = False
     _body: bytes | None = None  # the page's, to tell whether the caller changed it
-    _is_data = False
+    _data: Any = None  # a copy of the dict or list that the view returned
+
+    def context(self) -> str:
+        """One route may call several cached views."""
+        code = getattr(inspect.unwrap(self._view), "__code__", None)
+        return f"{super().context()} {code and (code.co_qualname, code.co_firstlineno)} {self._view.__module__}"
 
     def _to_caller(self, returned: Any) -> Any:
         return returned
+
+    async def render(self, io: IO, reads: Reads, query: str) -> Rendered:
+        before = self._notes()
+        rendered = await super().render(io, reads, query)
+        if self._notes() != before:  # as flask-smorest's decorators leave for each other. A hit would not
+            reads.refuse("leaves data on g that a decorator outside the cache may need")
+        return rendered
+
+    def _notes(self) -> str:
+        return repr({name: value for name, value in self._globals.items() if type(value) is dict and value})
 
     def _describe(self, returned: Any, reads: Reads) -> Rendered:
         if isinstance(returned, self._app.response_class) and not returned.is_sequence:
@@ -37,10 +55,14 @@ class InnerVisit(FlaskVisit):
         value, *rest = returned if type(returned) is tuple else [returned]
         if rest and isinstance(value, self._app.response_class):  # make_response would change the view's own
             value = self._app.response_class(value.get_data(), value.status, value.headers.copy())
-        rendered = super()._describe(self._app.make_response((value, *rest) if rest else value), reads)
+        try:
+            rendered = super()._describe(self._app.make_response((value, *rest) if rest else value), reads)
+        except (TypeError, ValueError, AttributeError):  # a tuple that only the decorator can make sense of
+            reads.refuse("returns an object to a decorator outside the cache")
+            return Rendered(200, (), b"")
         self._body = rendered.body
         # A schema outside the cache may drop fields, such as a password hash, that must not be stored either.
-        if self._is_data and not current_state().hands_data_on.get(self._request.endpoint):
+        if self._data is not None and not current_state().hands_data_on.get(self._request.endpoint):
             reads.refuse("returns data that a decorator outside the cache may filter")
         return rendered._replace(returned=record)
 
@@ -50,9 +72,10 @@ class InnerVisit(FlaskVisit):
         with contextlib.suppress(TypeError, ValueError, SyntaxError, RecursionError):
             if rest and ast.literal_eval(repr(rest)) != rest:
                 return None
-            if type(value) in (dict, list) and repr(json.loads(json.dumps(value))) == repr(value):
-                self._is_data = True
-                return json.dumps([_DATA, repr(rest), value])
+            for form, mapping in _DATA.items() if isinstance(value, dict | list) else ():
+                if repr(copy := json.loads(text := json.dumps(value), object_pairs_hook=mapping)) == repr(value):
+                    self._data = copy
+                    return json.dumps([form, repr(rest), text])
             if kind := {str: _TEXT, bytes: _BYTES, self._app.response_class: _RESPONSE}.get(type(value)):
                 return json.dumps([kind, repr(rest), None])
         return None
@@ -61,7 +84,9 @@ class InnerVisit(FlaskVisit):
         kind, rest, value = json.loads(page.returned)
         if kind == _RESPONSE:
             value = to_response(self._app, page)
-        elif kind != _DATA:
+        elif kind in _DATA:
+            value = json.loads(value, object_pairs_hook=_DATA[kind])
+        else:
             value = page.body.decode() if kind == _TEXT else page.body
         return value if rest == "[]" else (value, *ast.literal_eval(rest))
 
@@ -78,9 +103,12 @@ class InnerVisit(FlaskVisit):
 
     def _label_final(self, response: Any, headers: Headers) -> Any:
         unchanged = response.is_sequence and response.get_data() == self._body
-        if self._is_data:
-            seen = current_state().hands_data_on
-            seen[self._request.endpoint] = unchanged and seen.get(self._request.endpoint, True)
+        if self._data is not None:
+            seen, same = (
+                current_state().hands_data_on,
+                response.is_sequence and response.get_json(silent=True) == self._data,
+            )
+            seen[self._request.endpoint] = same and seen.get(self._request.endpoint, True)
         for name, value in headers:
             if name.lower() == "vary":
                 response.vary.update(map(str.strip, value.split(",")))
@@ -89,8 +117,14 @@ class InnerVisit(FlaskVisit):
                     response.headers.setdefault(name, value)
                 elif response.headers.get(name) == value:
                     del response.headers[name]
-            elif name.lower() != "cache-control" or "private" in value or "no-store" in value:
+            elif name.lower() != "cache-control":
                 response.headers[name] = value
+            elif "private" in value:
+                response.cache_control.update(private=None)
+                for shared in ("public", "s-maxage"):
+                    response.cache_control.pop(shared, None)
+            elif "no-store" in value:
+                response.cache_control.no_store = True
         if unchanged and response.status_code == 200 and "HTTP_IF_NONE_MATCH" in self.environ:
             response.make_conditional(self.environ)
         return response

@@ -26,6 +26,11 @@ DECLARATIONS = {
         "_tenant": None,
         "tenant": property(lambda self: self._tenant, lambda self, value: setattr(self, "_tenant", value)),
     },
+    "a read-only property": lambda: {
+        "tenant": type("Own", (property,), {"__set__": lambda _, self, value: vars(self).update(t=value)})(
+            lambda self: self.__dict__.get("t")
+        )
+    },
     "a property over a table": lambda: {"tenant": property(elsewhere.get, elsewhere.__setitem__)},
 }
 

@@ -168,3 +168,15 @@ def call_at_random(url):
 @pytest.mark.parametrize("query", ["", "?max_connections=1"])
 def test_a_handler_may_call_the_cache(url, query):
     run_script(f"from {__name__} import *; call_at_random(sys.argv[1])", url + query if url else "")
+
+
+def test_a_loader_that_makes_a_failure_of_its_own_alarm_has_failed(guard, on_signal):
+    def load(circular):
+        try:
+            send_signal()
+        except TimeLimit:
+            error = OSError("the source is too slow")
+            raise error from (error if circular else None)
+
+    on_signal(interrupt(TimeLimit))
+    assert [guard.get_or_load("k", lambda c=c: load(c), fallback="fallback") for c in (False, True)] == ["fallback"] * 2

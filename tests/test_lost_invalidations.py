@@ -1,6 +1,7 @@
 """A restart from a dump, or a failover, loses invalidations. Old values must not come back with it."""
 
 import contextlib
+import json
 import time
 
 import pytest
@@ -172,3 +173,30 @@ def test_an_invalidation_that_still_went_to_the_old_primary(make_guard, monkeypa
         time.sleep(1)
         until(lambda: quick.get_or_load("k", lambda: "v2") == "v2", timeout=1)
         assert make_guard(name.url).get_or_load("k", Source()) == "v2"
+
+
+def test_a_suspect_value_does_not_become_part_of_a_fresh_one(configure):
+    with Redis() as server:
+        cache, busy = configure(server.url, OUTAGE_LOADS=1, KEYS={"fragment": 60}), Source("new", held=True)
+        cache.get_or_set("price", lambda: "old"), cache.get_or_set("busy", lambda: "old")
+        restart_from_dump(server)
+        until(lambda: healthy(cache.guard))
+        taking_the_cap = start(cache.get_or_set, "busy", busy)
+        busy.entered.wait()
+        render = start(lambda: cache.get("fragment") or cache.set("fragment", cache.get_or_set("price", lambda: "new")))
+        until(lambda: render.done() or cache.guard.reader.gate.outage_slots.queued)
+        busy.release()
+        results([taking_the_cap, render])
+        assert cache.get("fragment") == "new"
+
+
+def test_a_filter_without_an_epoch_is_used_and_rebuilt(server, make_guard):
+    make_guard(server.url).filter("ids", lambda: [1]).rebuild()
+    (key,) = server.client.keys("~cg:filter:*}")
+    header = json.loads(server.client.hget(key, "header"))
+    del header["epoch"]
+    server.client.hset(key, "header", json.dumps(header))
+    guard, rows = make_guard(server.url), Source([1], held=True)
+    assert 2 not in guard.filter("ids", rows)
+    rows.release()
+    until(lambda: b"epoch" in server.client.hget(key, "header"))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections import OrderedDict
 from http import HTTPStatus
 
 import flask
@@ -65,9 +66,11 @@ def test_a_smorest_schema_is_applied_and_what_it_drops_is_not_stored(app, server
     def absent():
         flask_smorest.abort(404, message="no such user")
 
+    users.route("/etag", endpoint="etag")(users.etag(cached_view(60)(users.response(200, UserSchema)(lambda: user))))
     flask_smorest.Api(app).register_blueprint(users)
     assert [(r.status_code, r.json) for r in three(app, "/function")] == [(200, {"name": "ann"})] * 3
     assert [(r.status_code, r.json) for r in three(app, "/method")] == [(201, {"name": "ann"})] * 3
+    assert [r.json for r in three(app, "/etag")] == [{"name": "ann"}] * 3
     assert [r.json["message"] for r in three(app, "/absent")] == ["no such user"] * 3
     assert "outside the cache" in three(app, "/function")[2].headers["Cache-Status"]
     assert not any(b"pbkdf2" in (value or b"") for value in server.client.mget(server.client.keys()))
@@ -97,6 +100,7 @@ def noting(seen, change=lambda result: result):
         (("text", HTTPStatus.OK), False),
         ({"pair": (1, 2)}, False),
         ({1: 2}, False),
+        (OrderedDict(b=1, a=2), True),
     ],
     ids=repr,
 )
@@ -120,16 +124,32 @@ def test_none_and_responses_reach_a_flask_decorator(app):
     assert [(response.json, status) for response, status in seen[3:]] == [({"a": 1}, 200)] * 3
 
 
+@pytest.mark.parametrize("extra", [["x"], [{"id": 1}], "", 1.5, {"a": "b\n"}], ids=repr)
+def test_a_tuple_that_is_no_response_reaches_an_envelope(app, extra):
+    envelope = noting([], lambda pair: flask.jsonify(items=pair[0], extra=pair[1]))
+    app.add_url_rule("/page", "page", envelope(cached_view(60)(lambda: ([1], extra))))
+    assert [r.json for r in three(app)] == [{"items": [1], "extra": extra}] * 3
+
+
+def test_data_that_a_decorator_only_serializes_is_cached(app):
+    indented = noting([], lambda data: flask.Response(flask.json.dumps(data, indent=4), mimetype="application/json"))
+    app.add_url_rule("/page", "page", indented(cached_view(60)(lambda: {"a": 1})))
+    assert three(app)[2].headers["Cache-Status"] == HIT
+
+
 def test_a_view_that_calls_a_cached_one_gets_its_text(app):
-    part = cached_view(60)(lambda: "part")
-    app.add_url_rule("/page", "page", lambda: f"<p>{part()}</p>")
-    assert [r.text for r in three(app)] == ["<p>part</p>"] * 3
+    head = cached_view(60)(lambda: "head")
+    foot = cached_view(60)(lambda: "foot")
+    app.add_url_rule("/page", "page", lambda: f"{head()}|{foot()}")
+    assert [r.text for r in three(app)] == ["head|foot"] * 3
 
 
 def test_304_and_private_go_by_the_final_response(app):
     greet = noting([], lambda text: text + flask.request.headers.get("X-Name", ""))
     app.add_url_rule("/page", "page", greet(cached_view(60, vary=["X-Shop"])(lambda: "hello")))
     app.add_url_rule("/mine", "mine", greet(cached_view("per_user")(lambda: "hello")))
+    never = noting([], lambda text: (text, {"Cache-Control": "no-store"}))
+    app.add_url_rule("/never", "never", never(cached_view("per_user")(lambda: "hello")))
     etag = three(app)[2].headers["ETag"]
     assert three(app, headers={"If-None-Match": etag})[2].status_code == 304
     changed = three(app, headers={"If-None-Match": etag, "X-Name": " ann"})[2]
@@ -137,6 +157,7 @@ def test_304_and_private_go_by_the_final_response(app):
     member = app.test_client()
     member.get("/remember?name=a")
     assert [member.get("/mine").headers["Cache-Control"] for _ in range(2)] == ["private"] * 2
+    assert [member.get("/never").headers["Cache-Control"] for _ in range(2)] == ["no-store, private"] * 2
 
 
 def hide(response):

@@ -213,9 +213,7 @@ def test_a_background_render_uses_a_clean_request(site):
     seen = []
 
     def view(r):
-        seen.append(
-            (threading.current_thread().name, r.request.headers.get("X-Lang"), vars(r.request).get("environ") or {})
-        )
+        seen.append((threading.current_thread().name, r.request.headers.get("X-Lang")))
         return f"v{site.renders}"
 
     site.page(view, 10, stale=100, background=True, vary=["X-Lang"])
@@ -225,7 +223,7 @@ def test_a_background_render_uses_a_clean_request(site):
     assert site.get("/page?a=1", **personal).body == "v1"
     testing.settle(site.guard)
     assert (site.get("/page?a=1", **personal).body, site.renders) == ("v2", 2)
-    assert seen[1][:2] == ("cacheguard-worker", "de")
+    assert seen[1] == ("cacheguard-worker", "de")
 
 
 def test_a_page_that_a_clean_request_cannot_reproduce_is_refreshed_by_its_visitors(site):

@@ -272,7 +272,7 @@ def test_inside_a_load_state_still_raises(configure, client):
                 call(session)
         with pytest.raises(redis.ConnectionError):
             cache.lock("lock").acquire()
-        return cache.get("k", "miss")
+        return cache.get("k", cache.get_or_set("value", "miss"))
 
     async def aload():
         return await cache.aget("k", "miss")
@@ -293,3 +293,24 @@ def test_a_40_mb_value_on_a_100_mbit_link_is_loaded_once(make_guard):
         source.entered.wait()
         assert len(waiter.get_or_load("k", source)) == len(first.result(60)) and source.calls == 1
         assert time.monotonic() - began > 2.4, "the upload must outlast a lease, or this tests nothing"
+
+
+def test_of_two_puts_at_once_one_stays(url, make_guard):
+    guard = make_guard(url)
+    for number in range(100):
+        both = threading.Barrier(2)
+        results([start(lambda v, both=both, k=number: (both.wait(), guard.put(f"k{k}", v)), v) for v in "ab"])
+        assert guard.get_or_load(f"k{number}", Source()) in "ab"
+
+
+def test_a_cancelled_delete_pattern_drops_nothing_else(configure, server):
+    cache = configure()
+    cache.get_or_set("k", lambda: "v")
+
+    async def main():
+        server.client.client_pause(200)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(cache.aclear(), 0.02)
+
+    asyncio.run(main())
+    assert not cache.guard.store.backlog.active

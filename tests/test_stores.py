@@ -23,7 +23,7 @@ operations = st.one_of(
     st.tuples(
         st.just("read"),
         keys,
-        st.sampled_from(["peek", "try", "need", "oust", "steal"]),
+        st.sampled_from(["peek", "try", "need", "oust", "steal", "clear"]),
         tokens,
         st.just(90_000),
         st.sampled_from([b"", BARE, META]),

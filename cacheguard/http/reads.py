@@ -188,13 +188,13 @@ def watching(
     """
     original: Any = type(target)
     written: set[str] = set()
-    vars(target)[_STATE] = (on_read, substitutes, known, written)
+    _own(target)[_STATE] = (on_read, substitutes, known, written)
     object.__setattr__(target, "__class__", _watched_class(original))
     try:
         yield written
     finally:
         object.__setattr__(target, "__class__", original)
-        del vars(target)[_STATE]
+        del _own(target)[_STATE]
 
 
 _STATE = "_cacheguard_watch"
@@ -206,7 +206,9 @@ _FRAMEWORKS = ("django.", "rest_framework.", "flask.", "werkzeug.")
 
 def attribute_text(target: Any, name: str) -> str:
     """The value of an attribute that `watching` reported. A class's default is the same for everyone."""
-    own = vars(target)
+    own = _own(target)
+    if name == "__dict__":
+        raise TypeError("all attributes at once cannot be compared")
     if name in own:
         return key_text(own[name])
     if not _is_settable(inspect.getattr_static(type(target), name, None)):
@@ -215,6 +217,10 @@ def attribute_text(target: Any, name: str) -> str:
         return key_text(object.__getattribute__(target, name))
     except AttributeError:
         return "absent"
+
+
+def _own(target: Any) -> dict[str, Any]:
+    return object.__getattribute__(target, "__dict__")
 
 
 def _holds_state(target: Any, kind: type, name: str) -> bool:
@@ -229,7 +235,7 @@ def _holds_state(target: Any, kind: type, name: str) -> bool:
         return True
     code = getattr(member, "fget", None) or getattr(member, "func", member)
     if str(getattr(code, "__module__", "")).startswith(_FRAMEWORKS):
-        return inspect.isfunction(member) and name in vars(target)
+        return inspect.isfunction(member) and name in _own(target)
     return not isinstance(member, property) or _is_settable(member) or hasattr(member, "__dict__")
 
 
@@ -243,7 +249,14 @@ def _is_settable(member: Any) -> bool:
 @functools.cache
 def _watched_class(original: Any) -> type:
     def __getattribute__(self: Any, name: str) -> Any:
-        on_read, substitutes, known, written = object.__getattribute__(self, "__dict__").get(_STATE, _UNWATCHED)
+        on_read, substitutes, known, written = _own(self).get(_STATE, _UNWATCHED)
+        if name == "__dict__":  # vars(request), or a property that goes around its own class
+
+            def on_key(key: str) -> None:
+                if key not in written and key not in known and _holds_state(self, original, key):
+                    on_read(key)
+
+            return _WatchedDict(_own(self), on_key, lambda: on_read(name), written.add)
         if name not in written:
             if name in substitutes:
                 if type(substitutes[name]) is not tuple:
@@ -254,12 +267,12 @@ def _watched_class(original: Any) -> type:
         return original.__getattribute__(self, name)
 
     def __setattr__(self: Any, name: str, value: Any) -> None:
-        if state := vars(self).get(_STATE):
+        if state := _own(self).get(_STATE):
             state[3].add(name)
         original.__setattr__(self, name, value)
 
     def __contains__(self: Any, name: str) -> bool:
-        vars(self).get(_STATE, _UNWATCHED)[0](name)
+        _own(self).get(_STATE, _UNWATCHED)[0](name)
         return original.__contains__(self, name)
 
     methods = {"__getattribute__": __getattribute__, "__setattr__": __setattr__, "__slots__": ()}

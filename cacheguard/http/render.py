@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from ..interruptions import reraise_interruption
+from ..interruptions import is_interruption
 from ..reading.host import Host
 from ..reading.job import Job, Source, Unshared
 from ..waiting import IO, SYNC
@@ -55,7 +55,8 @@ class PageJob(_PageLoad):
         try:
             self._rendered = rendered = await visit.render(io, reads, self._query)
         except Exception as error:
-            reraise_interruption(error)
+            if is_interruption(error):
+                raise
             self.view_error, self.reason = error, f"raised {type(error).__name__}"
             if visit.is_refusal(error):
                 raise Unshared("uncacheable") from error

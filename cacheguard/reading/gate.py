@@ -15,7 +15,7 @@ from .leases import Place, Watchdog, holding
 
 def is_nested() -> bool:
     """A load inside a load already has its slot under the outage's cap, and waiting for a second could deadlock."""
-    return not all(lease.ended or lease.claimed for lease in holding.get())
+    return not all(lease.ended or (lease.claimed and not lease.slots) for lease in holding.get())
 
 
 class Permit:

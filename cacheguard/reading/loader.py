@@ -5,7 +5,7 @@ from typing import Any
 
 from ..counters import Counters
 from ..errors import SerializationError, TooManyMisses, Unavailable
-from ..interruptions import reraise_interruption
+from ..interruptions import is_interruption
 from ..local import LocalTier
 from ..policy import NO_FALLBACK
 from ..stores.base import Ending, Store
@@ -33,7 +33,8 @@ class Loader:
             try:
                 value, raises = await self._call(io, job, lease)
             except Exception as error:
-                reraise_interruption(error)
+                if is_interruption(error):
+                    raise
                 return await self._failed(io, job, lease, error)
             entry, value = self._results.encode(job, value, raises)
             stored_at, missing = monotonic(), raises or job.is_missing(value)
@@ -69,7 +70,8 @@ class Loader:
             failed = False
             return error, True
         except Exception as error:
-            reraise_interruption(error)
+            if is_interruption(error):
+                raise
             failed = error.failed if isinstance(error, Unshared) else not isinstance(error, TooManyMisses)
             raise
         finally:

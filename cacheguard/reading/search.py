@@ -12,7 +12,6 @@ from ..process import new_token
 from ..stores.base import Mode, Store
 from ..waiting import IO, Slots
 from .copies import keep_copy
-from .gate import is_nested
 from .job import Job, NoValue
 from .leases import PATIENCE, Lease, holding, lease_ms
 from .stamps import current_epoch, is_suspect, provisional, stamp, stamps_stand
@@ -55,9 +54,9 @@ class Search:
         finally:
             self.clean_up()
 
-    async def steal(self) -> Lease:
+    async def steal(self, mode: Mode) -> Lease:
         """The lease for a write-through. The caller cleans up."""
-        found, job = await self.ask("steal", b""), self.job
+        found, job = await self.ask(mode, b""), self.job
         job.lease = lease = Lease(self.store, job.key, self.token, job.source.policy.load_timeout)
         self.unsure = False
         self.reader.watchdog.keep(lease)
@@ -103,8 +102,10 @@ class Search:
 
     def _may_reload(self) -> bool:
         """Take a slot under the outage's cap. Past it a suspect value is served, so that a failover is no avalanche."""
-        if self.slots or self.job.source.policy.strong or self.job.lead is not None or is_nested():
+        if self.slots or self.job.source.policy.strong or self.job.lead is not None:
             return True  # the gate lets it queue
+        if any(not lease.ended for lease in holding.get()):
+            return True  # or the old value would become part of a fresh one
         self.slots = self.reader.gate.outage_slots
         return self.slots.enter(self.token)
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from ..entry import Entry
 from ..errors import StoreDown
 from ..waiting import IO, SYNC, run
 from .job import Job
@@ -35,21 +34,20 @@ async def put(reader: Reader, io: IO, job: Job, value: Any) -> bool:
     """Store a value, beating any running load. If it cannot be stored, the key is invalidated."""
     entry, _ = reader.results.encode(job, value)
     try:
-        stored = await _put(reader, io, job, entry, job.is_missing(value))
-        reader.clean_up(job)
-        reader.flights.wake(job.key)
-    except BaseException:
+        # Under a lease, or a packet that arrived after we gave up on it could land on a newer value. If another write
+        # takes the lease from us, the old value may still be there. The second try deletes that first.
+        for mode in ("steal", "clear"):
+            lease = await Search(reader, io, job, reader.store).steal(mode)
+            reader.flights.wake(job.key)
+            await forget_spare(reader, io, [job.key])
+            stored = await reader.results.store(io, job, lease, entry, job.is_missing(value))
+            reader.clean_up(job)
+            if stored:
+                break
+    except BaseException as error:
         reader.clean_up(job)
         await invalidate_now(reader, io, [job.key])
+        if isinstance(error, StoreDown):
+            return False
         raise
-    await (forget_spare(reader, io, [job.key]) if stored else invalidate_now(reader, io, [job.key]))
     return stored
-
-
-async def _put(reader: Reader, io: IO, job: Job, entry: Entry, missing: bool) -> bool:
-    try:
-        # Under a lease, or a packet that arrived after we gave up on it could land on a newer value.
-        lease = await Search(reader, io, job, reader.store).steal()
-    except StoreDown:
-        return False
-    return await reader.results.store(io, job, lease, entry, missing)

@@ -18,7 +18,8 @@ from ..waiting import IO
 #   need   if nobody is loading; else the holder is asked to wake us
 #   oust   as need, and also from a claim
 #   steal  always
-Mode = Literal["peek", "try", "need", "oust", "steal"]
+#   clear  always, and the value is deleted
+Mode = Literal["peek", "try", "need", "oust", "steal", "clear"]
 
 # How a lease ends:
 #   value        store `data` with `meta`

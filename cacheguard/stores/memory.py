@@ -115,6 +115,8 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
 
     async def read(self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"") -> Found:
         with self._lock:
+            if mode == "clear":
+                await self.delete(io, [key])
             data, ttl, meta = self._find(key)
             note, note_ttl, _ = self._find(NOTE + key)
             lease, lease_ttl = self._lease(key)
@@ -195,7 +197,7 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
         with self._lock:
             now, places = self._clock.now(), self._places(key)
             if places.pop(token, None) is None and len(places) >= limit:
-                return math.ceil((next(iter(places.values())) - now) * 1000)
+                return math.ceil((min(places.values()) - now) * 1000)
             places[token] = now + ms / 1000
             self._put(key, places, ms, size=150 * len(places))
             return 0
@@ -222,8 +224,12 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
 
     def _places(self, key: str) -> OrderedDict[str, float]:
         places, now = self._find(key)[0] or OrderedDict(), self._clock.now()
-        while places and next(iter(places.values())) <= now:
-            places.popitem(last=False)
+        while places:  # without an iterator, which a signal handler's own call would break
+            token, end = places.popitem(last=False)
+            if end > now:
+                places[token] = end
+                places.move_to_end(token, last=False)
+                break
         return places
 
     def _find(self, key: str) -> tuple[Any, int, bytes | None]:

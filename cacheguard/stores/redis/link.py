@@ -52,6 +52,7 @@ OnReply = Callable[[Any], None]
 
 class Server(Protocol):
     name: str
+    epoch: bytes
 
     @property
     def outage(self) -> object: ...
@@ -289,6 +290,8 @@ class Link:
             listening = self._events.has_waiters()
             run(SYNC.ready(line.fd, left) if listening else SYNC.wait(roused, min(left, _DOZE)))
             self.drain()
+            if line.epoch and line.epoch != self._server.epoch:  # the name moved while we connected
+                return
             if monotonic() >= sent_at + _HEARTBEAT:
                 # Counted, not timed: a process that was too busy to run this thread has lost no notice.
                 unanswered = 0 if self.trusted_until >= sent_at + TRUST else unanswered + 1

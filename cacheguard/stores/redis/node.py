@@ -67,7 +67,7 @@ class Node(PerProcess):
         self._lines: set[weakref.ref[Line]] = set()  # the pool's, idle or not
         self._slots = Slots(self._size, _RESERVE)
         self._opened_at = self._grow_at = 0.0
-        self._epoch, self._was_gone = b"", False
+        self.epoch, self._was_gone = b"", False
         self.link = Link(self, self._events)
         self.outage: Outage | None = None
 
@@ -174,7 +174,7 @@ class Node(PerProcess):
 
     @property
     def is_due_for_name_check(self) -> bool:
-        """A name can move while the old server goes on as before. Only a new connection shows that."""
+        """A name can move while the old server goes on as before. Only a new connection shows that, or a new epoch."""
         in_use = self.link.tracks or any(line.used_at > self._opened_at for line in self._idle[-1:])
         return in_use and monotonic() > self._opened_at + _NAME_CHECK
 
@@ -199,8 +199,8 @@ class Node(PerProcess):
             self._was_gone |= isinstance(error.__cause__, ConnectionRefusedError | FileNotFoundError)
             raise
         if isinstance(reply, bytes):
-            before, was_gone = self._epoch, self._was_gone
-            line.epoch, self._epoch, self._was_gone = reply, reply, False
+            before, was_gone = self.epoch, self._was_gone
+            line.epoch, self.epoch, self._was_gone = reply, reply, False
             if before and before != reply:
                 self.drop_connections()
                 self.link.reset()
@@ -249,6 +249,8 @@ class Node(PerProcess):
         line.used_at = monotonic()
         self._lines.add(weakref.ref(line, self._lines.discard))
         self._idle.append(line)
+        if line.epoch and line.epoch != self.epoch:  # the name moved while we connected
+            self.drop_connections()
         self._events.on_connect()
         return True
 

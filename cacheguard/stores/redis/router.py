@@ -291,9 +291,7 @@ class Router(PerProcess):
             for node in nodes:
                 node.link.reset()  # ends the copies of what was stored meanwhile
         for node in nodes:
-            if node not in self._probing and (
-                node.outage or (node.is_due_for_name_check and not self.topology.fails_over)
-            ):
+            if node not in self._probing and (node.outage or node.is_due_for_name_check):
                 self._probing.add(node)
                 spawn("probe", self._probe, node)  # a hanging server must not hold up the others
         if self.backlog.active:

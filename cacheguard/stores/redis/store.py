@@ -97,7 +97,7 @@ class RedisStore(Router, Store):
             async for batch in self.scan_batches(io, glob):
                 keys = [key for key in batch if not key.startswith(OURS) and (not accept or accept(key))]
                 deleted += await self.delete(io, keys)
-        except BaseException as error:
+        except redis.RedisError as error:
             if not isinstance(error, redis.ResponseError) or not all(self.servers().values()):
                 self.owe(None)
                 self.on_flush()
@@ -119,6 +119,8 @@ class RedisStore(Router, Store):
                 commands.append(("EVALSHA", scripts.EPOCH, "1", key))
             # Not repeated: a first try that arrived late could grant the same token again, after its invalidation.
             reply, *asked = await self.call(io, key, commands, GUARDED_TIMEOUT)
+            if self.topology.fails_over:  # another server may have answered
+                link = self.topology.primary(key).link
         except redis.RedisError as error:
             raise self._down(error, key) from None
         epoch = asked[0] if asked else link.epoch() or (await self.epochs(io, [key]))[0]

@@ -2,6 +2,10 @@
 -- KEYS: value, meta, lease, fence.  ARGV: mode, token, lease ms with its lingering, the meta (or "not found") to replace.
 -- Returns: value, its ttl, meta, lease, its ttl, granted, fence ttl.
 local mode = ARGV[1]
+if mode == 'clear' then
+  redis.call('DEL', KEYS[1], KEYS[2])
+  mode = 'steal'
+end
 local found = redis.call('MGET', KEYS[1], KEYS[2], KEYS[3], KEYS[4])
 local value, meta, lease, ttl = found[1], found[2], found[3], -2
 
