@@ -1,37 +1,32 @@
 """The core's public names for framework adapters. Sites have no need of them."""
 
-from typing import Any
-
-from . import settings
-from .arguments import fill, key_text, placeholders
-from .decorator import Functions
-from .guard import SETTINGS
-from .http.page import Headers, Page, Rendered
-from .http.pages import check_views, refusal_page
-from .http.reads import Reads, Watched, attribute_text, environ_name, fingerprint, watching
-from .http.visit import Visit, client_address
-from .keys import digest, escape_glob
-from .keyvalues import DEFAULT_TTL, Claims, KeyValues
-from .local import MISS
-from .monitor.dashboard import dashboard
-from .policies import PolicySpec
-from .reading.host import Host
-from .stores.redis import Cluster, RedisStore, SentinelService, Server, Servers, Topology, from_url
-from .threads import Quiet
-from .waiting import ASYNC, IO, SYNC, run
-
-
-def commands() -> Any:
-    """The module with `add_commands` and `run_command`. It is slow to import, and web workers never need it."""
-    from . import cli
-
-    return cli
-
+from cacheguard.config import settings
+from cacheguard.config.arguments import DESCRIBERS, fill, key_text, placeholders, row_text
+from cacheguard.config.policies import Declaration, PolicySpec
+from cacheguard.config.policy import PolicyFields, Seconds
+from cacheguard.filters.filter import FILTER_FIELDS
+from cacheguard.pages.host import WebHost
+from cacheguard.pages.page import Headers, Page, Rendered
+from cacheguard.pages.recorder import Recorder, Watched, attribute_text, fingerprint, watching
+from cacheguard.pages.render import CachedView
+from cacheguard.pages.serve import refusal_page
+from cacheguard.pages.visit import Visit, view_identity
+from cacheguard.read.request import MISS, Result
+from cacheguard.read.resolver import FROM_POLICY
+from cacheguard.read.variants import LOCALE, note_context
+from cacheguard.runtime.io import ASYNC, IO, SYNC, run
+from cacheguard.site import SETTINGS, Site, commands
+from cacheguard.stores.keys import digest, escape_glob
+from cacheguard.stores.redis.client.topology import Cluster, SentinelService, Server, Servers, Topology, from_url
+from cacheguard.values.claims import VERBATIM, KeyRules, OpenClaims
+from cacheguard.values.functions import Functions
+from cacheguard.values.signatures import Cached, CachedOptions, Decorator
 
 __all__ = [
-    "ASYNC", "Claims", "Cluster", "DEFAULT_TTL", "Functions", "Headers", "Host", "IO", "KeyValues", "MISS", "Page",
-    "PolicySpec", "Quiet", "Reads", "RedisStore", "Rendered", "SETTINGS", "SYNC", "SentinelService", "Server",
-    "Servers", "Topology", "Visit", "Watched", "attribute_text", "check_views", "client_address", "commands",
-    "dashboard", "environ_name", "digest", "escape_glob", "fill", "fingerprint", "from_url", "key_text",
-    "placeholders", "refusal_page", "run", "settings", "watching",
+    "ASYNC", "Cached", "CachedOptions", "CachedView", "Cluster", "DESCRIBERS", "Declaration", "Decorator",
+    "FILTER_FIELDS", "FROM_POLICY", "Functions", "Headers", "IO", "KeyRules", "LOCALE", "MISS", "OpenClaims", "Page",
+    "PolicyFields", "PolicySpec", "Recorder", "Rendered", "Result", "SETTINGS", "SYNC", "Seconds", "SentinelService",
+    "Server", "Servers", "Site", "Topology", "VERBATIM", "Visit", "Watched", "WebHost", "attribute_text", "commands",
+    "digest", "escape_glob", "fill", "fingerprint", "from_url", "key_text", "note_context", "placeholders",
+    "refusal_page", "row_text", "run", "settings", "view_identity", "watching",
 ]  # fmt: skip

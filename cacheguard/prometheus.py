@@ -6,7 +6,7 @@ from typing import Any
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from .guard import Guard
+from cacheguard.guard import Guard
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 

@@ -6,11 +6,9 @@ from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.urls import path
 
-from cacheguard.adapter import dashboard
-
+from . import private
 from .models import Dashboard
-from .shared import default_guard
-from .visit import to_response
+from .shared import default_site
 
 
 @admin.register(Dashboard)
@@ -21,7 +19,7 @@ class DashboardAdmin(admin.ModelAdmin):
     def show(self, request: Any) -> Any:
         if not self.has_view_permission(request):
             raise PermissionDenied
-        return to_response(dashboard(default_guard(), request.GET.get("asset")))
+        return private.to_response(default_site().dashboard(request.GET.get("asset")))
 
     def has_add_permission(self, request: Any, obj: Any = None) -> bool:
         return False

@@ -2,7 +2,7 @@ from django.apps import AppConfig
 from django.core import checks
 
 from .checks import check_settings, check_store
-from .shared import connect_models, guard_of, our_aliases
+from .shared import connect_models, our_aliases, site_of
 
 
 class CacheGuardConfig(AppConfig):
@@ -14,4 +14,4 @@ class CacheGuardConfig(AppConfig):
         checks.register(check_store, checks.Tags.caches, deploy=True)
         connect_models()
         for alias in our_aliases():
-            guard_of(alias)  # servers run no system checks, and a wrong setting must fail at start-up
+            site_of(alias)  # servers run no system checks, and a wrong setting must fail at start-up

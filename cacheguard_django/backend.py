@@ -3,9 +3,10 @@
 Each call of Django's cache API is written once, as an `async def` over an IO, and offered in both forms.
 """
 
+import contextlib
 import functools
-from collections.abc import Callable, Coroutine, Iterator
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from typing import Any, TypeVar, overload
 
 import redis
 from asgiref.sync import sync_to_async
@@ -16,13 +17,16 @@ from django_redis.exceptions import ConnectionInterrupted
 from django_redis.util import CacheKey
 
 from cacheguard import Guard
-from cacheguard.adapter import ASYNC, DEFAULT_TTL, IO, MISS, SYNC, run
+from cacheguard.adapter import ASYNC, FROM_POLICY, IO, MISS, SYNC, VERBATIM, Result, run
 
-from .host import uncommitted_changes as _pending
+from . import private
 from .shared import shared_for
 
 # What django-redis lets IGNORE_EXCEPTIONS ignore, and Cluster's own errors.
 _REDIS_ERRORS = (redis.ConnectionError, redis.TimeoutError, redis.ResponseError, redis.exceptions.RedisClusterException)
+
+
+T = TypeVar("T")
 
 
 def _both_forms(
@@ -39,7 +43,7 @@ def _both_forms(
         except _REDIS_ERRORS as error:
             if self._inherits and self._forgives(name, error, *args, **kwargs):
                 return ignored(*args, **kwargs)
-            return self._ignore(error, ignored(*args, **kwargs))
+            return self.ignore(error, ignored(*args, **kwargs))
 
     async def asynchronous(self: "GuardedCache", *args: Any, **kwargs: Any) -> Any:
         if self._inherits:
@@ -47,7 +51,7 @@ def _both_forms(
         try:
             return await call(self, ASYNC, *args, **kwargs)
         except _REDIS_ERRORS as error:
-            return self._ignore(error, ignored(*args, **kwargs))
+            return self.ignore(error, ignored(*args, **kwargs))
 
     sync.__name__, asynchronous.__name__ = name, f"a{name}"
     return sync, asynchronous
@@ -72,7 +76,7 @@ def _needs_redis(*args: Any) -> Any:
     raise NotImplementedError("This needs Redis, and the cache has no LOCATION.")
 
 
-class GuardedCache(RedisCache):
+class GuardedCache(private.BackendInternals):
     guard: Guard
     shared: Any
     _store: Any
@@ -92,139 +96,150 @@ class GuardedCache(RedisCache):
             super().__init__(server, params)
             broken: Any = _Misconfigured(error)
             self.shared = self.guard = self._store = self._values = broken
+            self._local: Callable[[str, str], Any] = lambda key, audience: broken.local
             self._inherits = self._usual_keys = False
             return
         super().__init__(shared.server, shared.params)
-        self._client_cls = shared.client_class if shared.urls else _needs_redis
-        self.shared, self.guard = shared, shared.guard
-        self._store, self._values, self._inherits = shared.store, shared.values, shared.inherits
-        self._local = shared.guard.reader.local.get
+        self.use_client_class(shared.client_class if shared.urls else _needs_redis)
+        self.shared, self.guard = shared, shared.site.guard
+        self._store, self._values, self._inherits = shared.store, shared.site.values, shared.inherits
+        self._local = shared.site.values.local
         self._usual_keys = bool(shared.prefix)
         self._timed_client: Any = None
 
-    def _full(self, key: Any, version: Any) -> str:
+    def _full(self, key: object, version: int | None) -> str:
         if type(key) is CacheKey:
             return str(key)
         if self._usual_keys:
             return f"{self.key_prefix}:{self.version if version is None else version}:{key!s}"
         return self.shared.make_key(key, self.version if version is None else version, self.key_prefix)
 
-    def _ignore(self, error: Exception, result: Any) -> Any:
-        if not self._ignore_exceptions:
-            raise error
-        if self._log_ignored_exceptions:
-            self.logger.exception("Exception ignored")
-        return result
-
     def _forgives(
         self, name: str, error: Exception, key: Any = (), *args: Any, nx: bool = False, **kwargs: Any
     ) -> bool:
         """The core's rule, for the calls that a client class of the site's own makes."""
-        keys = key if name.endswith("_many") else [key]
+        keys = key if name in ("get_many", "set_many") else [key]
         return name in ("get", "set", "get_many", "set_many") and not nx and self._values.forgives(error, keys)
 
     # Loaded values
 
-    def get_or_set(self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: Any = None) -> Any:
+    @overload
+    def get_or_set(
+        self, key: object, default: Callable[[], T], timeout: Any = ..., version: int | None = None
+    ) -> T: ...
+    @overload
+    def get_or_set(self, key: object, default: T, timeout: Any = ..., version: int | None = None) -> T: ...
+    def get_or_set(self, key: object, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> Any:
         if not callable(default):
-            try:
+            with self._forgiving(key):
                 return super().get_or_set(key, default, timeout, version)
-            except _REDIS_ERRORS as error:
-                if not self._values.forgives(error, [key]):
-                    raise
-                return default
+            return default
         if version is None and type(key) is str and self._usual_keys:  # _full, without the call
             full = f"{self.key_prefix}:{self.version}:{key}"
         else:
             full = self._full(key, version)
-        value = self._local(full)
-        if value is MISS or (_pending and self.guard.reader.host.uncommitted()):
-            return run(self._load(SYNC, key, full, default, timeout, version))
-        return value
+        value = self._local(full, VERBATIM)
+        return run(self._load(SYNC, key, full, default, timeout)).get() if value is MISS else value
 
-    async def aget_or_set(self, key: Any, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: Any = None) -> Any:
+    async def aget_or_set(
+        self,
+        key: object,
+        default: Callable[[], Awaitable[T] | T] | T,
+        timeout: Any = DEFAULT_TIMEOUT,
+        version: int | None = None,
+    ) -> T:
         if not callable(default):
-            try:
+            with self._forgiving(key):
                 return await super().aget_or_set(key, default, timeout, version)
-            except _REDIS_ERRORS as error:
-                if not self._values.forgives(error, [key]):
-                    raise
-                return default
-        full = self._full(key, version)
-        value = self._local(full)
-        return await self._load(ASYNC, key, full, default, timeout, version) if value is MISS else value
+            return default
+        value = self._local(full := self._full(key, version), VERBATIM)
+        return (await self._load(ASYNC, key, full, default, timeout)).get() if value is MISS else value
 
-    def _load(self, io: IO, key: Any, full: str, load: Any, timeout: Any, version: Any) -> Coroutine[Any, Any, Any]:
-        job = self.guard.key_job(str(key), full, load)
-        if timeout is not DEFAULT_TIMEOUT:
-            job.ttl = timeout if timeout is None else max(timeout, 0)
-        elif not job.source.policy.sets("ttl"):
-            job.ttl = self.default_timeout
-        return self.guard.lookups.read(io, job, job.arguments)
+    def _load(
+        self, io: IO, key: object, full: str, load: Callable[[], object], timeout: Any
+    ) -> Coroutine[Any, Any, Result]:
+        ttl = FROM_POLICY if timeout is DEFAULT_TIMEOUT else timeout and max(timeout, 0)
+        return self._values.get_or_set(io, str(key), full, load, ttl, self.default_timeout)
+
+    @contextlib.contextmanager
+    def _forgiving(self, key: object) -> Iterator[None]:
+        try:
+            yield
+        except _REDIS_ERRORS as error:
+            if not self._values.forgives(error, [key]):
+                raise
 
     # Plain values, and keys that KEYS names
 
-    def _get_value(self, io: IO, key: Any, default: Any = None, version: Any = None, client: Any = None) -> Any:
+    def _get_value(
+        self, io: IO, key: object, default: object = None, version: int | None = None, client: object = None
+    ) -> Any:
         return self._values.get(io, str(key), self._full(key, version), default)
 
     def _set(
         self,
         io: IO,
-        key: Any,
-        value: Any,
+        key: object,
+        value: object,
         timeout: Any = DEFAULT_TIMEOUT,
-        version: Any = None,
-        client: Any = None,
+        version: int | None = None,
+        client: object = None,
         nx: bool = False,
         xx: bool = False,
     ) -> Any:
-        ttl, only = DEFAULT_TTL if timeout is DEFAULT_TIMEOUT else timeout, "NX" if nx else "XX" if xx else ""
+        ttl, only = FROM_POLICY if timeout is DEFAULT_TIMEOUT else timeout, "NX" if nx else "XX" if xx else ""
         return self._values.set(io, str(key), self._full(key, version), value, ttl, self.default_timeout, only)
 
     def _add(
-        self, io: IO, key: Any, value: Any, timeout: Any = DEFAULT_TIMEOUT, version: Any = None, client: Any = None
+        self,
+        io: IO,
+        key: object,
+        value: object,
+        timeout: Any = DEFAULT_TIMEOUT,
+        version: int | None = None,
+        client: object = None,
     ) -> Any:
         return self._set(io, key, value, timeout, version, nx=True)
 
-    def _get_many(self, io: IO, keys: Any, version: Any = None, client: Any = None) -> Any:
+    def _get_many(self, io: IO, keys: Any, version: int | None = None, client: object = None) -> Any:
         return self._values.get_many(io, {self._full(key, version): key for key in keys})
 
     async def _set_many(
-        self, io: IO, data: Any, timeout: Any = DEFAULT_TIMEOUT, version: Any = None, client: Any = None
+        self, io: IO, data: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None, client: object = None
     ) -> list[Any]:
         items = [(str(key), self._full(key, version), value) for key, value in data.items()]
         await self._values.set_many(
-            io, items, DEFAULT_TTL if timeout is DEFAULT_TIMEOUT else timeout, self.default_timeout
+            io, items, FROM_POLICY if timeout is DEFAULT_TIMEOUT else timeout, self.default_timeout
         )
         return []
 
-    async def _delete(self, io: IO, key: Any, version: Any = None, prefix: Any = None, client: Any = None) -> bool:
+    async def _delete(
+        self, io: IO, key: object, version: int | None = None, prefix: Any = None, client: object = None
+    ) -> bool:
         full = self._full(key, version) if prefix is None else self.key_func(key, prefix, version or self.version)
         return bool(await self._values.delete(io, [full]))
 
-    async def _delete_many(self, io: IO, keys: Any, version: Any = None, client: Any = None) -> int | None:
+    async def _delete_many(self, io: IO, keys: Any, version: int | None = None, client: object = None) -> int | None:
         listed = [self._full(key, version) for key in keys]
         return await self._values.delete(io, listed) if listed else None
 
-    async def _has_key(self, io: IO, key: Any, version: Any = None, client: Any = None) -> bool:
-        full = self._full(key, version)
-        if job := self._values.named(str(key), full):
-            return await self._values.peek(io, job) is not MISS
-        try:
-            return await self._store.ttl(io, full) != -2
-        except redis.RedisError as error:
-            if not self._values.forgives(error, [key]):
-                raise
-            return False
+    def _has_key(self, io: IO, key: object, version: int | None = None, client: object = None) -> Any:
+        return self._values.has(io, str(key), self._full(key, version))
 
     async def _touch(
-        self, io: IO, key: Any, timeout: Any = DEFAULT_TIMEOUT, version: Any = None, client: Any = None
+        self, io: IO, key: object, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None, client: object = None
     ) -> bool:
         full, timeout = self._full(key, version), self.default_timeout if timeout is DEFAULT_TIMEOUT else timeout
         return await self._store.expire(io, full, None if timeout is None else int(timeout * 1000))
 
     async def _incr(
-        self, io: IO, key: Any, delta: Any = 1, version: Any = None, client: Any = None, ignore_key_check: bool = False
+        self,
+        io: IO,
+        key: object,
+        delta: Any = 1,
+        version: int | None = None,
+        client: object = None,
+        ignore_key_check: bool = False,
     ) -> Any:
         full = self._full(key, version)
         try:
@@ -243,10 +258,12 @@ class GuardedCache(RedisCache):
             raise ValueError(f"Key '{full!r}' not found")
         return total
 
-    def _decr(self, io: IO, key: Any, delta: Any = 1, version: Any = None, client: Any = None) -> Any:
+    def _decr(self, io: IO, key: object, delta: Any = 1, version: int | None = None, client: object = None) -> Any:
         return self._incr(io, key, -delta, version)
 
-    async def _incr_version(self, io: IO, key: Any, delta: int = 1, version: Any = None, client: Any = None) -> int:
+    async def _incr_version(
+        self, io: IO, key: Any, delta: int = 1, version: int | None = None, client: object = None
+    ) -> int:
         version = self.version if version is None else version
         old = self._full(key, version)
         value, ms = await self._read_with_ttl(io, old)
@@ -261,24 +278,24 @@ class GuardedCache(RedisCache):
         data, ms = await self._store.get(io, full), await self._store.ttl(io, full)
         return MISS if data is None or ms in (-2, 0) else self.shared.codec.loads(data), None if ms == -1 else ms
 
-    async def _pttl(self, io: IO, key: Any, version: Any = None, client: Any = None) -> int | None:
+    async def _pttl(self, io: IO, key: object, version: int | None = None, client: object = None) -> int | None:
         ms = await self._store.ttl(io, self._full(key, version))
         return None if ms == -1 else max(ms, 0)
 
-    async def _ttl(self, io: IO, key: Any, version: Any = None, client: Any = None) -> int | None:
+    async def _ttl(self, io: IO, key: object, version: int | None = None, client: object = None) -> int | None:
         ms = await self._pttl(io, key, version)
         return ms and (ms + 500) // 1000
 
-    def _persist(self, io: IO, key: Any, version: Any = None, client: Any = None) -> Any:
+    def _persist(self, io: IO, key: object, version: int | None = None, client: object = None) -> Any:
         return self._touch(io, key, None, version)
 
-    def _expire(self, io: IO, key: Any, timeout: Any, version: Any = None, client: Any = None) -> Any:
+    def _expire(self, io: IO, key: object, timeout: Any, version: int | None = None, client: object = None) -> Any:
         return self._touch(io, key, timeout.total_seconds() if hasattr(timeout, "total_seconds") else timeout, version)
 
-    def _pexpire(self, io: IO, key: Any, timeout: Any, version: Any = None, client: Any = None) -> Any:
+    def _pexpire(self, io: IO, key: object, timeout: Any, version: int | None = None, client: object = None) -> Any:
         return self._expire(io, key, timeout / 1000 if isinstance(timeout, int | float) else timeout, version)
 
-    async def _keys(self, io: IO, search: str, version: Any = None, client: Any = None) -> list[Any]:
+    async def _keys(self, io: IO, search: str, version: int | None = None, client: object = None) -> list[Any]:
         naming = self.shared.naming
         return [
             naming.reverse_key(key) for key in await self._store.scan(io, str(naming.make_pattern(search, version)))
@@ -303,7 +320,9 @@ class GuardedCache(RedisCache):
     pexpire, apexpire = _both_forms("pexpire", _pexpire, _FALSE)
     keys, akeys = _both_forms("keys", _keys, _gives(list))
 
-    def iter_keys(self, search: str, itersize: Any = None, client: Any = None, version: Any = None) -> Iterator[Any]:
+    def iter_keys(
+        self, search: str, itersize: Any = None, client: object = None, version: int | None = None
+    ) -> Iterator[Any]:
         # django-redis streams them, but would show our own keys too if KEY_FUNCTION adds no prefix.
         if self.shared.urls and self.shared.prefix and not self._store.topology.sharded:
             return self.client.iter_keys(search, itersize=itersize, client=client, version=version)
@@ -322,22 +341,22 @@ class GuardedCache(RedisCache):
         try:
             await self._values.delete_matching(ASYNC, *self.shared.own_keys())
         except _REDIS_ERRORS as error:
-            self._ignore(error, None)
+            self.ignore(error, None)
 
-    def delete_matching(self, glob: str, accept: Any = None) -> int:
+    def delete_matching(self, glob: str, accept: Callable[[str], object] = bool) -> int:
         try:
             return run(self._values.delete_matching(SYNC, glob, accept))
         except _REDIS_ERRORS as error:
-            return self._ignore(error, 0)
+            return self.ignore(error, 0)
 
     def _through_django_redis(self, name: str, args: Any, kwargs: Any) -> Any:
         """With the plain calls' timeout and breaker, which raw connections do not have."""
         if self._timed_client is None:
-            params = self.client._params
+            params = self.shared.params if self.shared.urls else _needs_redis()
             options = {**params["OPTIONS"], "SOCKET_TIMEOUT": params["OPTIONS"].get("SOCKET_TIMEOUT") or 2}
             self._timed_client = self.shared.new_client(self, {**params, "OPTIONS": options})
         full = self._full(args[0] if args else kwargs.get("key", ""), kwargs.get("version"))
-        with self._store.breaker(full):
+        with self._store.under_breaker(full):
             try:
                 return getattr(self._timed_client, name)(*args, **kwargs)
             except ConnectionInterrupted as error:
@@ -351,7 +370,7 @@ def _inherit(names: str, ignored: Callable[[], Any]) -> None:
             try:
                 return self._through_django_redis(name, args, kwargs)
             except _REDIS_ERRORS as error:
-                return self._ignore(error, ignored())
+                return self.ignore(error, ignored())
 
         return method
 

@@ -10,13 +10,11 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
 
-from cacheguard.adapter import IO, Page, Reads, key_text, watching
+from cacheguard.adapter import IO, Declaration, Page, Recorder, key_text, watching
 
+from . import private
 from .visit import DjangoVisit, is_cache, is_the_sites, layers_of
 
-_VIEW_ATTRIBUTES = frozenset({
-    "args", "kwargs", "request", "headers", "format_kwarg", "action", "action_map", "_negotiator", "_paginator",
-})  # fmt: skip
 _REST_ATTRIBUTES = frozenset({
     "parsers", "authenticators", "negotiator", "parser_context", "accepted_renderer", "accepted_media_type", "version",
     "versioning_scheme",
@@ -27,7 +25,7 @@ def is_rest_framework(cls: type) -> bool:
     return hasattr(cls, "perform_content_negotiation")
 
 
-def policy_of(view: Any) -> Any:
+def policy_of(view: Any) -> Declaration | None:
     """What @cached_view was given, if it is on this view or on its class's handler for GET."""
     if policy := getattr(view, "cacheguard_policy", None):
         return policy
@@ -49,7 +47,6 @@ class HandlerVisit(DjangoVisit):
     """What `dispatch` has worked out and left on the view instance may come from the visitor, so it is in the key."""
 
     is_at_handler = True
-    is_dispatch = False  # the cache is around the whole of `dispatch`, not around one handler
 
     def __init__(self, instance: Any, request: Any, handler: Callable[..., Any], args: Any, kwargs: Any) -> None:
         super().__init__(request, handler, args, kwargs)
@@ -61,10 +58,10 @@ class HandlerVisit(DjangoVisit):
         left = {
             name: value
             for name, value in vars(self._instance).items()
-            if name not in _VIEW_ATTRIBUTES and not inspect.isroutine(value)
+            if name not in private.VIEW_OWN and not inspect.isroutine(value)
             if name not in given or given[name] is not value
         }
-        return f"{super().context()} {key_text(left)}"
+        return f"{super().context()} {type(self._instance)} {key_text(left)}"
 
     async def obstacle(self, io: IO, scope: str) -> str | None:
         handler = getattr(self._instance, self.method.lower(), None)
@@ -88,7 +85,9 @@ class HandlerVisit(DjangoVisit):
 class RestVisit(HandlerVisit):
     def __init__(self, instance: Any, request: Any, handler: Callable[..., Any], args: Any, kwargs: Any) -> None:
         self._rest = request
-        super().__init__(instance, request._request, lambda _, *a, **k: handler(request, *a, **k), args, kwargs)
+        super().__init__(
+            instance, private.django_request(request), lambda _, *a, **k: handler(request, *a, **k), args, kwargs
+        )
         self._view.func = handler  # type: ignore[attr-defined]  # for the search for inner decorators
 
     def context(self) -> str:
@@ -112,9 +111,9 @@ class RestVisit(HandlerVisit):
         return key_text(self._rest.auth) if name == "auth" else super().value(name)
 
     @contextlib.contextmanager
-    def _watch(self, reads: Reads) -> Iterator[None]:
-        noted = {"user": (lambda: reads.note("user"),), "auth": (lambda: reads.note("auth"),)}
-        with super()._watch(reads), watching(self._rest, lambda name: None, noted):
+    def _watch(self, recorder: Recorder) -> Iterator[None]:
+        noted = {"user": (lambda: recorder.note("user"),), "auth": (lambda: recorder.note("auth"),)}
+        with super()._watch(recorder), watching(self._rest, lambda name: None, noted):
             yield
 
     async def _finish(self, io: IO, response: Any) -> Any:
@@ -153,18 +152,3 @@ def handler_visit(instance: Any, request: Any, handler: Callable[..., Any], args
     return (RestVisit if hasattr(request, "accepted_renderer") else HandlerVisit)(
         instance, request, handler, args, kwargs
     )
-
-
-def hook_dispatch(cls: Any, wrap_handlers: Callable[[Any, Any], None]) -> None:
-    """Make the class wrap its handlers for each request that carries a pending policy. It is otherwise unchanged."""
-    if "_cacheguard_hooked" in vars(cls):
-        return
-    original = cls.dispatch
-
-    @functools.wraps(original)
-    def dispatch(self: Any, request: Any, *args: Any, **kwargs: Any) -> Any:
-        if pending := vars(request).pop("_cacheguard_pending", None):
-            wrap_handlers(self, pending)
-        return original(self, request, *args, **kwargs)
-
-    cls.dispatch, cls._cacheguard_hooked = dispatch, True

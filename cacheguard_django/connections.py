@@ -14,6 +14,8 @@ from redis.sentinel import SentinelManagedSSLConnection
 from cacheguard import ConfigurationError
 from cacheguard.adapter import SYNC, Cluster, SentinelService, Server, Servers, Topology, from_url, run, settings
 
+from . import private
+
 _POOL_ONLY = ("connection_pool", "himport_registry", "maint_notifications_pool_handler", "parser_class")
 
 
@@ -82,26 +84,22 @@ def needs_own_client(client_class: type) -> bool:
     return issubclass(client_class, HerdClient) or bool((changed & set(dir(DefaultClient))) - harmless)
 
 
-class GuardedClient:
+class GuardedClient(private.ClientInternals):
     """Mixed into the client class, so that writes through `cache.client` beat running loads too."""
 
-    _backend: Any
-    _server: Any
     make_key: Any
     make_pattern: Any
-    connection_factory: Any
 
     def connect(self, index: int = 0) -> Any:
-        shared = self._backend.shared
+        shared = self.backend.shared
         if is_own_url(shared.urls):
             return shared.raw_client()
-        # django-redis keeps one pool for each URL, so a second alias would get the first one's timeouts.
-        self.connection_factory._pools = shared.pools[getattr(self, "_options", {}).get("SOCKET_TIMEOUT")]
+        self.use_pools(shared.pools)
         return super().connect(index)  # type: ignore[misc]
 
     def _revoke(self, *keys: str) -> None:
         try:
-            run(self._backend.shared.store.revoke(SYNC, [str(key) for key in keys]))
+            run(self.backend.shared.store.revoke(SYNC, [str(key) for key in keys]))
         except redis.RedisError as error:
             raise ConnectionInterrupted(connection=None) from error
 
@@ -121,10 +119,10 @@ class GuardedClient:
     def delete_pattern(
         self, pattern: str, version: Any = None, prefix: Any = None, client: Any = None, itersize: Any = None
     ) -> int:
-        return self._backend.delete_matching(str(self.make_pattern(pattern, version=version, prefix=prefix)))
+        return self.backend.delete_matching(str(self.make_pattern(pattern, version=version, prefix=prefix)))
 
     def clear(self, client: Any = None) -> None:
-        self._backend.clear()
+        self.backend.clear()
 
 
 @functools.cache

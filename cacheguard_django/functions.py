@@ -1,10 +1,23 @@
 """`@cached` on the site's cache."""
 
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
-from .shared import functions, ties
+from cacheguard.adapter import Cached, CachedOptions, Decorator, PolicySpec
+
+from .orm import Models
+from .shared import functions, model_signals
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-def cached(policy: Any = None, *, models: Any = (), **options: Any) -> Any:
+@overload
+def cached(function: Callable[P, Coroutine[Any, Any, R]], /) -> Cached[P, Coroutine[Any, Any, R], Awaitable[None]]: ...  # type: ignore[overload-overlap]
+@overload
+def cached(function: Callable[P, R], /) -> Cached[P, R, None]: ...
+@overload
+def cached(policy: PolicySpec = None, *, models: Models = (), **options: Unpack[CachedOptions]) -> Decorator: ...
+def cached(policy: Any = None, *, models: Models = (), **options: Any) -> Any:
     """`guard.cached`, on the site's cache. A committed change to any of `models` invalidates all its entries."""
-    return functions.cached(policy, extra_tags=ties.declare(models), **options)
+    return functions.decorator(policy, options, model_signals.declare(models))

@@ -1,7 +1,8 @@
 """What Django does for the guard."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
@@ -10,40 +11,62 @@ from django.core.exceptions import ObjectDoesNotExist
 from django.db import connections
 from django.dispatch import Signal
 from django.http import Http404
+from django.urls import get_resolver
+from django.utils.timezone import get_current_timezone_name
+from django.utils.translation import get_language
 
-from cacheguard.adapter import Host, client_address
+from cacheguard.adapter import IO, LOCALE, WebHost, fingerprint, note_context
 
+from . import private
 from .scope import current_request
 
 alert = Signal()  # sent with alert=cacheguard.Alert, by one worker of the fleet
 
 
-# Of all threads. It is nearly always empty, and hits then need not look at the connections.
-uncommitted_changes: set[int] = set()
+_pending: set[int] = set()  # of all threads. It is nearly always empty, and hits then need not look at the connections
 
 
-class PendingInvalidation:
-    """An on_commit callback that invalidates. Django drops it on a rollback, so it marks uncommitted changes."""
+class _AfterCommit:
+    """An on_commit callback. Django drops it on a rollback, so while it exists there are uncommitted changes."""
 
-    def __init__(self, action: Callable[[], Any]) -> None:
-        self._action = action
-        self.done = False
-        uncommitted_changes.add(id(self))
+    def __init__(self, action: Callable[[], object]) -> None:
+        self._action, self.done = action, False
+        _pending.add(id(self))
 
     def __call__(self) -> None:
         self.done = True
         self._action()
 
     def __del__(self) -> None:
-        uncommitted_changes.discard(id(self))
+        _pending.discard(id(self))
 
 
-class DjangoHost(Host):
+def after_commit(action: Callable[[], object], using: str | None = None) -> bool:
+    transactions = private.open_transactions(using)
+    for connection in transactions:
+        connection.on_commit(_AfterCommit(action))
+    return bool(transactions)
+
+
+def current_locale() -> str:
+    return f"{get_language()} {get_current_timezone_name()}"
+
+
+_note_locale = functools.partial(note_context, LOCALE, current_locale)
+
+
+def _user() -> object:
+    user = getattr(current_request.get(), "user", None)
+    return user if user is not None and getattr(user, "is_authenticated", True) else None
+
+
+class DjangoHost(WebHost):
     missing = (ObjectDoesNotExist, Http404)
-    trusted_proxies = 0
+    transactions = _pending
 
-    def __init__(self) -> None:
-        self._handler: tuple[Any, Any] = (None, None)
+    def __init__(self, caches: bool = True) -> None:
+        self.caches = caches
+        self._handler: tuple[object, Any] = (None, None)
 
     @contextlib.contextmanager
     def background(self) -> Iterator[None]:
@@ -53,42 +76,37 @@ class DjangoHost(Host):
             connections.close_all()
 
     @contextlib.asynccontextmanager
-    async def background_task(self) -> Any:
+    async def background_task(self) -> AsyncIterator[None]:
         async with ThreadSensitiveContext():  # a thread of its own for the ORM, as a request has
             try:
                 yield
             finally:
                 await sync_to_async(connections.close_all)()
 
-    def client(self, kind: str | Callable[..., Any]) -> Any:
+    def current_request(self) -> tuple[object, Mapping[str, Any]] | None:
         request = current_request.get()
-        address = request and client_address(request.META, self.trusted_proxies)
-        if not address:
-            return None
-        if callable(kind):
-            return kind(request)
-        user = getattr(request, "user", None) if kind == "user" else None
-        return f"user {user.pk}" if user is not None and user.is_authenticated else address
+        return request and (request, request.META)
+
+    def user_id(self) -> object:
+        return getattr(_user(), "pk", None)
+
+    async def describe_user(self, io: IO) -> str | None:
+        user = await sync_to_async(_user)() if io.is_async else _user()
+        return None if user is None else fingerprint(private.unwrapped(user))
+
+    def locale(self) -> str:
+        return current_locale()
+
+    def watch_locale(self) -> None:
+        private.watch_locale(_note_locale)
 
     def uncommitted(self) -> bool:
-        if not uncommitted_changes:
-            return False
-        return any(
-            type(callback) is PendingInvalidation and not callback.done
-            for connection in connections.all(initialized_only=True)
-            for _, callback, _ in reversed(connection.run_on_commit)
+        return bool(_pending) and any(
+            type(each) is _AfterCommit and not each.done for each in private.commit_callbacks()
         )
 
-    def after_commit(self, action: Callable[[], Any]) -> bool:
-        # TestCase's own atomic blocks never commit.
-        open_transactions = [
-            connection
-            for connection in connections.all(initialized_only=True)
-            if any(not block._from_testcase for block in connection.atomic_blocks)
-        ]
-        for connection in open_transactions:
-            connection.on_commit(PendingInvalidation(action))
-        return bool(open_transactions)
+    def after_commit(self, action: Callable[[], object]) -> bool:
+        return after_commit(action)
 
     def wsgi_app(self) -> Any:
         from django.core.handlers.wsgi import WSGIHandler
@@ -101,16 +119,17 @@ class DjangoHost(Host):
         return settings.FORCE_SCRIPT_NAME or ""
 
     def view_names(self) -> set[str]:
-        from django.urls import get_resolver
-
-        has_urls = getattr(settings, "ROOT_URLCONF", None)
-        return {name for name, _ in walk_views(get_resolver().url_patterns)} if has_urls else set()
+        return {name for name, _ in walk_views(url_patterns())}
 
     def in_production(self) -> bool:
         return not settings.DEBUG
 
-    def alert(self, incident: Any) -> None:
+    def alert(self, incident: object) -> None:
         alert.send_robust(sender=None, alert=incident)
+
+
+def url_patterns() -> list[Any]:
+    return get_resolver().url_patterns if getattr(settings, "ROOT_URLCONF", None) else []
 
 
 def walk_views(patterns: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:

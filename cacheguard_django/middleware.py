@@ -1,23 +1,21 @@
 """Caches the views that VIEWS names, turns refusals into 503 and 429, and tells budgets who is asking."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured
-from django.core.handlers.base import BaseHandler
 
 from cacheguard import Unavailable
 from cacheguard.adapter import refusal_page
 
+from . import private
 from .class_views import policy_of
 from .scope import current_request
-from .shared import default_guard
+from .shared import default_site
 from .views import wrap
-from .visit import is_cache, to_response
+from .visit import is_cache
 
 
 class CacheGuardMiddleware:
@@ -28,21 +26,15 @@ class CacheGuardMiddleware:
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
-        handler = getattr(inspect.unwrap(get_response), "__self__", None)
-        if not isinstance(handler, BaseHandler):
-            raise ImproperlyConfigured("CacheGuardMiddleware must be the last entry of MIDDLEWARE.")
-        # The handler passes each view through make_view_atomic just before it calls it. A cache there stands where a
-        # decorator would: after every process_view check, and inside process_exception.
-        self._make_atomic = handler.make_view_atomic
         self._around_transaction = functools.lru_cache(4096)(self._wrap)
-        handler.make_view_atomic = self._cached
+        self._make_atomic = private.intercept_views(get_response, self._cached)
 
     def _cached(self, view: Any) -> Any:
         if is_cache(view):
             return self._around_transaction(view)
         # Without settings there is nothing to cache, and the site may be on another backend.
         if getattr(settings, "CACHEGUARD", None) and not policy_of(view):
-            if default_guard().pages.view(current_request.get().resolver_match.view_name):
+            if default_site().pages.view(current_request.get().resolver_match.view_name):
                 return self._around_transaction(view)
         return self._make_atomic(view)
 
@@ -69,10 +61,10 @@ class CacheGuardMiddleware:
             current_request.reset(outer)
 
     def process_exception(self, request: Any, error: Exception) -> Any:
-        return to_response(refusal_page(error)) if isinstance(error, Unavailable) else None
+        return private.to_response(refusal_page(error)) if isinstance(error, Unavailable) else None
 
 
 def _labelled(request: Any, response: Any) -> Any:
-    if status := vars(request).get("_cacheguard_status"):
+    if status := vars(request).get("cacheguard_status"):
         response["Cache-Status"] = status
     return response

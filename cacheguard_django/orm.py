@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from django.apps import apps
@@ -12,11 +12,13 @@ from django.db import router, transaction
 from django.db.models import signals
 
 from cacheguard import ConfigurationError, Guard
-from cacheguard.adapter import fill, placeholders, settings
+from cacheguard.adapter import FILTER_FIELDS, fill, placeholders, settings
 
-from .host import PendingInvalidation
+from . import private
+from .host import after_commit
 
-_FIELDS = ("model", "field", "members", "newer", "error_rate", "capacity")
+Models = type | str | Sequence[type | str]
+_FIELDS = ("model", "field", *FILTER_FIELDS)
 
 
 def require_app(what: str) -> None:
@@ -64,7 +66,7 @@ def _members(setting: str, label: Any, name: str, above: int | None = None) -> I
     return iter(rows.filter(pk__gt=above).order_by("pk")[:10_000])
 
 
-class Ties:
+class ModelSignals:
     def __init__(self, guard: Callable[[], Guard], all_guards: Callable[[], set[Guard]]) -> None:
         self._guard, self._all_guards = guard, all_guards
         self._filters: dict[Any, list[tuple[str, Any]]] = {}
@@ -85,7 +87,7 @@ class Ties:
                 _get_field(setting, model, name)
         self._filters, self._configured = dict(filters), tags
         for model in filters:
-            self._tell_filters_of_saves(model)
+            private.around_table_saves(model, functools.partial(self._telling_filters, model))
         self._listen()
 
     def declare(self, models: Any) -> tuple[str, ...]:
@@ -127,18 +129,18 @@ class Ties:
             for template in self._templates(instance.__class__)
         }
 
-    def _changing(self, sender: Any, instance: Any, using: str, **kwargs: Any) -> None:
+    def _changing(self, sender: Any, instance: Any, using: str, **kwargs: object) -> None:
         """A row that moves to another category leaves the old one's tag out of date too."""
         names = set().union(*map(placeholders, self._templates(sender))) - {"pk", sender._meta.pk.attname}
         if names and instance.pk is not None:
             if old := sender._base_manager.using(using).filter(pk=instance.pk).first():
-                instance._cacheguard_old_tags = self._tags(old)
+                instance.cacheguard_old_tags = self._tags(old)
 
-    def _changed(self, instance: Any, using: str, **kwargs: Any) -> None:
-        self._invalidate(self._tags(instance) | vars(instance).pop("_cacheguard_old_tags", set()), using)
+    def _changed(self, instance: Any, using: str, **kwargs: object) -> None:
+        self._invalidate(self._tags(instance) | vars(instance).pop("cacheguard_old_tags", set()), using)
 
     def _relation_changed(
-        self, sender: Any, instance: Any, action: str, model: Any, pk_set: Any, using: str, **kwargs: Any
+        self, sender: Any, instance: Any, action: str, model: Any, pk_set: Any, using: str, **kwargs: object
     ) -> None:
         if action not in ("post_add", "post_remove", "pre_clear"):
             return
@@ -160,37 +162,20 @@ class Ties:
         self._invalidate(tags, using)
 
     def _invalidate(self, tags: set[str], using: str) -> None:
-        if not tags:
-            return
-        connection = transaction.get_connection(using)
-
         def invalidate() -> None:
             for guard in self._all_guards():
                 guard.invalidate_tags(*tags)
 
-        if any(not block._from_testcase for block in connection.atomic_blocks):
-            connection.on_commit(PendingInvalidation(invalidate))
-        else:  # committed already, or inside a TestCase, which never commits
+        if tags and not after_commit(invalidate, using):  # committed already, or in a TestCase, which never commits
             invalidate()
 
-    def _tell_filters_of_saves(self, model: Any) -> None:
-        """No signal will do: under autocommit, post_save comes after the commit, and pre_save before there is an id."""
-        if "_save_table" in vars(model):
-            return
-        save_table = model._save_table
-
-        def _save_table(instance: Any, raw: Any = False, cls: Any = None, *args: Any, **kwargs: Any) -> Any:
-            watched = [
-                (name, field)
-                for name, field in (self._filters.get(model, ()) if cls is model else ())
-                if instance._state.adding or instance.pk is None or not field.primary_key
-            ]
-            using = args[2] if len(args) > 2 else kwargs.get("using")
-            with transaction.atomic(using, savepoint=False) if watched else contextlib.nullcontext():
-                result = save_table(instance, raw, cls, *args, **kwargs)
-                for name, field in watched:
-                    if field.attname in vars(instance) and (member := getattr(instance, field.attname)) is not None:
-                        self._guard().filter(name).add(member)
-                return result
-
-        model._save_table = _save_table
+    @contextlib.contextmanager
+    def _telling_filters(self, model: Any, instance: Any, using: str) -> Iterator[None]:
+        """A row is in its filters before it is committed."""
+        is_new = instance._state.adding or instance.pk is None
+        watched = [(name, field) for name, field in self._filters.get(model, ()) if is_new or not field.primary_key]
+        with transaction.atomic(using, savepoint=False) if watched else contextlib.nullcontext():
+            yield
+            for name, field in watched:
+                if field.attname in vars(instance) and (member := getattr(instance, field.attname)) is not None:
+                    self._guard().filter(name).add(member)

@@ -6,11 +6,11 @@ from typing import Any
 
 from django.conf import settings
 from django_redis.client import DefaultClient, HerdClient
-from django_redis.compressors.identity import IdentityCompressor
 from django_redis.serializers.base import BaseSerializer
-from django_redis.serializers.pickle import PickleSerializer
 
 from cacheguard import Signed
+
+from . import private
 
 
 class SignedPickleSerializer(BaseSerializer):
@@ -26,15 +26,15 @@ class ClientCodec:
 
     def __init__(self, client: Any) -> None:
         self._client = client
-        self.signed = getattr(client._serializer, "signed", None)
+        self.signed = getattr(private.serializer_of(client), "signed", None)
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: object) -> bytes:
         data = self._client.encode(value)
         return b"%d" % data if isinstance(data, int) else data.encode() if isinstance(data, str) else data
 
     def loads(self, data: bytes) -> Any:
         value = self._client.decode(data)
-        return self._client._unpack(value)[0] if isinstance(self._client, HerdClient) else value
+        return private.without_herd_mark(self._client, value) if isinstance(self._client, HerdClient) else value
 
 
 class DefaultCodec:
@@ -43,7 +43,7 @@ class DefaultCodec:
     def __init__(self, protocol: int) -> None:
         self._protocol = protocol
 
-    def dumps(self, value: Any) -> bytes:
+    def dumps(self, value: object) -> bytes:
         if isinstance(value, int) and not isinstance(value, bool | Enum):
             return b"%d" % value
         return pickle.dumps(value, self._protocol)
@@ -58,7 +58,6 @@ def codec_for(client: Any) -> ClientCodec | DefaultCodec:
         type(client).encode is DefaultClient.encode
         and type(client).decode is DefaultClient.decode
         and not isinstance(client, HerdClient)
-        and type(client._serializer) is PickleSerializer
-        and type(client._compressor) is IdentityCompressor
     )
-    return DefaultCodec(client._serializer._pickle_version) if stock else ClientCodec(client)
+    version = private.stock_pickle_version(client)
+    return DefaultCodec(version) if stock and version is not None else ClientCodec(client)

@@ -3,33 +3,37 @@
 import contextlib
 import os
 import re
-import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from django.conf import settings as django_settings
 from django.core.cache import caches
 from django.core.cache.backends.base import BaseCache, default_key_func
+from django.core.cache.backends.dummy import DummyCache
+from django.core.cache.backends.locmem import LocMemCache
 from django.core.exceptions import ImproperlyConfigured
 from django.core.signals import setting_changed
 from django.utils.module_loading import import_string
 from django_redis.client import DefaultClient
 
-from cacheguard import ConfigurationError, Guard
-from cacheguard.adapter import SETTINGS, Functions, KeyValues, escape_glob, settings
+from cacheguard import ConfigurationError
+from cacheguard.adapter import SETTINGS, Functions, KeyRules, Site, escape_glob, settings
 
-from . import connections, orm, scope
+from . import connections, orm, private, scope
 from .host import DjangoHost
 from .serializers import codec_for
 
 _PAGE_HEADERS = "views.decorators.cache.cache_header."
-_ALWAYS = {
-    _PAGE_HEADERS: "cache_page",
-    "views.decorators.cache.cache_page.": "cache_page",
-    "template.cache.": "{% cache %}",
-}
-_SESSIONS = "django.contrib.sessions."
+_KEY_RULES = KeyRules(
+    renders={
+        _PAGE_HEADERS: "cache_page",
+        "views.decorators.cache.cache_page.": "cache_page",
+        "template.cache.": "{% cache %}",
+    },
+    sessions=("django.contrib.sessions.",),
+    pointers=(_PAGE_HEADERS,),
+)
 
 
 def configuration() -> dict[str, Any]:
@@ -62,26 +66,15 @@ class Shared:
         if keys.key_func is default_key_func and type(client).make_key is DefaultClient.make_key:
             self.prefix = f"{keys.key_prefix}:{keys.version}:"
 
-        config = configuration()
-        if config.get("MODELS") or any("model" in spec for spec in config.get("FILTERS", {}).values()):
-            orm.require_app("MODELS and FILTERS")
-        host, self.codec = DjangoHost(), codec_for(client)
-        arguments = {name.lower(): value for name, value in config.items() if name in SETTINGS}
-        arguments["filters"] = orm.filter_settings(config.get("FILTERS", {}))
-        self.guard = guard = Guard(
-            connections.topology_for(client, self.urls, options) if self.urls else None,
+        self.codec = codec_for(client)
+        self.site = _make_site(
+            DjangoHost(),
+            url=connections.topology_for(client, self.urls, options) if self.urls else None,
             prefix=str(keys.key_prefix),
             make_key=self.prefix.__add__ if self.prefix else self.make_key,
             codec=self.codec,
-            host=host,
-            **arguments,
         )
-        host.trusted_proxies = guard.trusted_proxies
-        guard.functions.warmable, guard.functions.all = functions.warmable, functions.all
-        self.store: Any = guard.store
-        self.values = KeyValues(
-            guard.lookups, guard.policies, self.codec, scope.claims, _ALWAYS, _SESSIONS, _PAGE_HEADERS
-        )
+        self.store: Any = self.site.values.store
 
     def new_client(self, backend: Any, params: dict[str, Any]) -> Any:
         return self.client_class(self.server, params, backend)
@@ -91,7 +84,7 @@ class Shared:
             self._raw = connections.raw_client(self.store.topology, self.params["OPTIONS"])
         return self._raw
 
-    def own_keys(self) -> tuple[str, Callable[[str], Any]]:
+    def own_keys(self) -> tuple[str, Callable[[str], object]]:
         """A glob and a test for this cache's keys in all versions, found by trying out KEY_FUNCTION."""
         keys = self.keys
         samples = [
@@ -114,72 +107,88 @@ class Shared:
         return f"{escape_glob(head)}*{escape_glob(tail)}*", re.compile(regex).match
 
 
-_lock = threading.RLock()
-_all: list[tuple[Any, dict[str, Any], Shared]] = []
-_default: list[Guard] = []
+def _make_site(host: DjangoHost, **arguments: object) -> Site:
+    config = configuration()
+    if config.get("MODELS") or any("model" in spec for spec in config.get("FILTERS", {}).values()):
+        orm.require_app("MODELS and FILTERS")
+    config["FILTERS"] = orm.filter_settings(config.get("FILTERS", {}))
+    return Site(host, config, functions, scope.claims, _KEY_RULES, **arguments)
 
 
-def shared_for(server: Any, params: dict[str, Any]) -> Shared:
+_all: list[tuple[object, dict[str, Any], Shared]] = []
+_default: list[Site] = []
+
+
+def shared_for(server: object, params: dict[str, Any]) -> Shared:
     """Django tells a backend its settings but not its alias, so the settings are the identity."""
-    with _lock:
+    while True:  # no lock, which a fork could leave held. If two threads make one, both then find the first
         for known_server, known_params, shared in _all:
             if known_server == server and known_params == params:
                 return shared
-        try:
-            shared = Shared(server, params)
-        except ConfigurationError as error:
-            raise ImproperlyConfigured(f"cacheguard: {error}") from None
-        _all.append((server, {**params, **{name: dict(params[name]) for name in params.keys() & {"OPTIONS"}}}, shared))
-        return shared
+        with _as_django_error():
+            _all.append(
+                (
+                    server,
+                    {**params, **{name: dict(params[name]) for name in params.keys() & {"OPTIONS"}}},
+                    Shared(server, params),
+                )
+            )
 
 
-def guard_of(alias: str | None) -> Guard:
-    alias = alias or configuration().get("ALIAS", "default")
-    guard = getattr(caches[alias], "guard", None)
-    if guard is None or not guard.policies:  # a misconfigured alias raises here
-        raise ImproperlyConfigured(f"CACHES[{alias!r}] must use the BACKEND 'cacheguard_django.GuardedCache'.")
-    return guard
-
-
-def our_aliases() -> list[str]:
-    from .backend import GuardedCache
-
-    aliases = []
-    for alias, params in django_settings.CACHES.items():
-        with contextlib.suppress(ImportError, KeyError):  # another's mistake, which Django reports
-            if issubclass(import_string(params["BACKEND"]), GuardedCache):
-                aliases.append(alias)
-    return aliases
-
-
-def default_guard() -> Guard:
-    """The guard of the alias that decorators, filters and commands use."""
+@contextlib.contextmanager
+def _as_django_error() -> Iterator[None]:
     try:
-        return _default[0]
-    except IndexError:
-        _default[:] = [guard := guard_of(None)]
-        return guard
-
-
-functions = Functions(default_guard)
-ties = orm.Ties(default_guard, lambda: set(map(guard_of, our_aliases())))
-
-
-def connect_models() -> None:
-    try:
-        ties.configure(configuration())
+        yield
     except ConfigurationError as error:
         raise ImproperlyConfigured(f"cacheguard: {error}") from None
 
 
-def _forget(setting: str, **kwargs: Any) -> None:
+def site_of(alias: str | None) -> Site:
+    alias = alias or configuration().get("ALIAS", "default")
+    if isinstance(backend := caches[alias], DummyCache | LocMemCache):  # development settings: the site runs uncached
+        with _as_django_error():
+            return _make_site(DjangoHost(caches=False))
+    if not hasattr(backend, "shared"):
+        raise ImproperlyConfigured(f"CACHES[{alias!r}] must use the BACKEND 'cacheguard_django.GuardedCache'.")
+    return backend.shared.site  # a misconfigured alias raises here
+
+
+def our_aliases() -> list[str]:
+    aliases = []
+    for alias, params in django_settings.CACHES.items():
+        with contextlib.suppress(ImportError, KeyError):  # another's mistake, which Django reports
+            if issubclass(import_string(params["BACKEND"]), private.BackendInternals):
+                aliases.append(alias)
+    return aliases
+
+
+def default_site() -> Site:
+    """That of the alias which decorators, filters and commands use."""
+    try:
+        return _default[0]
+    except IndexError:
+        _default[:] = [site := site_of(None)]
+        return site
+
+
+functions = Functions(lambda: (_default[0] if _default else default_site()).engine)
+model_signals = orm.ModelSignals(
+    lambda: default_site().guard, lambda: {site_of(alias).guard for alias in our_aliases()}
+)
+
+
+def connect_models() -> None:
+    with _as_django_error():
+        model_signals.configure(configuration())
+
+
+def _forget(setting: str, **kwargs: object) -> None:
     if setting == "CACHES":
         _default.clear()
     if setting == "CACHEGUARD":
-        with _lock:
-            retired, _all[:], _default[:] = list(_all), [], []
+        retired, _all[:], _default[:] = list(_all), [], []
         for _, _, shared in retired:
-            shared.guard.close()
+            shared.site.guard.close()
         for backend in caches.all(initialized_only=True):
             if hasattr(backend, "shared"):
                 backend.attach()

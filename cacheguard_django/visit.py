@@ -11,16 +11,15 @@ from django.conf import settings
 from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
 from django.http import Http404, HttpResponse, QueryDict
 from django.http.request import HttpHeaders
-from django.utils.functional import LazyObject, SimpleLazyObject, empty
+from django.utils.functional import LazyObject, SimpleLazyObject
 from django.utils.module_loading import import_string
-from django.utils.timezone import get_current_timezone_name
 from django.utils.translation import get_language
 
 from cacheguard.adapter import (
     IO,
     Headers,
     Page,
-    Reads,
+    Recorder,
     Rendered,
     Visit,
     Watched,
@@ -30,36 +29,27 @@ from cacheguard.adapter import (
     watching,
 )
 
-# Attributes of a request that the key covers, that are watched in another way, or that say nothing of the visitor.
-_KNOWN = frozenset({
-    "path", "path_info", "script_name", "method", "resolver_match", "GET", "POST", "FILES", "_post", "_files", "_body",
-    "_stream", "_read_started", "_upload_handlers", "_encoding", "_cached_user", "_acached_user", "_cacheguard",
-    "_cacheguard_pending", "csrf_processing_done", "_dont_enforce_csrf_checks", "_cache_update_cache", "current_app",
-})  # fmt: skip
-_AUTH_DECORATORS = "django.contrib.auth.decorators"
-_HARMLESS_DECORATORS = (_AUTH_DECORATORS, "django.views.decorators.", "django.utils.", "contextlib")
-# What Django's and REST framework's own responses hold. A hit needs none of it.
-_RESPONSE_OWN = frozenset({
-    "headers", "cookies", "closed", "status_code", "text", "_charset", "_container", "_handler_class", "_reason_phrase",
-    "_resource_closers", "template_name", "context_data", "using", "_request", "_post_render_callbacks", "_is_rendered",
-    "data", "exception", "content_type", "accepted_renderer", "accepted_media_type", "renderer_context",
-})  # fmt: skip
+from . import private
+from .host import current_locale
+
+_HARMLESS_DECORATORS = (private.AUTH_DECORATORS, "django.views.decorators.", "django.utils.", "contextlib")
 _DERIVED_FROM_HEADERS = ("accepted_types", "accepted_types_by_precedence")
 
 
 class DjangoVisit(Visit):
     is_outermost = False  # the middleware has put the cache around the routed view and all its decorators
     is_at_handler = False
+    is_dispatch = False  # the cache is around the whole of a class's `dispatch`, not around one handler
 
     def __init__(self, request: Any, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.request, self._view, self._args, self.arguments = request, view, args, kwargs
         self.environ = meta = request.META
         self.method, self.path, self.query = request.method, request.path, meta.get("QUERY_STRING", "")
-        self.scheme, self.host = request.scheme, request._get_raw_host()
+        self.scheme, self.host = request.scheme, private.raw_host(request)
         self._own = vars(request)  # reading through this is not seen by the watch
 
     def context(self) -> str:
-        text, match = f"{get_language()} {get_current_timezone_name()}", self._own.get("resolver_match")
+        text, match = current_locale(), self._own.get("resolver_match")
         if not self._args and not self.arguments:
             return text
         # Decorators and process_view hooks can add to what the URL gave.
@@ -80,14 +70,14 @@ class DjangoVisit(Visit):
     def _user(self) -> Any:
         """The authenticated user, or None."""
         user = self._own.get("user")
-        if user is None or (_is_from_session(user) and not self._has_session()):
+        if user is None or (private.is_from_session(user) and not self._has_session()):
             return None
         return user if getattr(user, "is_authenticated", True) else None
 
     async def user(self, io: IO) -> str | None:
         def describe() -> str | None:
             user = self._user()
-            return None if user is None else fingerprint(_unwrapped(user))
+            return None if user is None else fingerprint(private.unwrapped(user))
 
         return await sync_to_async(describe)() if io.is_async and self._has_session() else describe()
 
@@ -110,15 +100,15 @@ class DjangoVisit(Visit):
     def has_inner_decorator(self) -> bool:
         # method_decorator's wrapper, which holds "decorators", hides what it applies.
         return any(
-            not module.startswith(_HARMLESS_DECORATORS) or "decorators" in closure
+            not module.startswith(_HARMLESS_DECORATORS) or private.METHOD_DECORATORS in closure
             for module, closure in self._inner_decorators()
         )
 
     def _passes_checks(self) -> bool:
         """A hit would skip login_required and its kin, so their tests are run from here."""
         for module, closure in self._inner_decorators():
-            if module == _AUTH_DECORATORS and "test_func" in closure:
-                test = closure["test_func"].cell_contents
+            if module == private.AUTH_DECORATORS and private.AUTH_TEST in closure:
+                test = closure[private.AUTH_TEST].cell_contents
                 if not (async_to_sync(test) if iscoroutinefunction(test) else test)(self.request.user):
                     return False
         return True
@@ -137,11 +127,13 @@ class DjangoVisit(Visit):
                 return ""
             return f"{session.session_key} {key_text(dict(session.items()))}"
         if kind == "messages":
-            return str(len(self._own.get("_messages", ())))
+            return str(len(self._own.get(private.MESSAGES, ())))
         user = self._user()
         if user is None:
             return "anonymous"
-        return repr(sorted(user.get_all_permissions())) if kind == "permissions" else fingerprint(_unwrapped(user))
+        return (
+            repr(sorted(user.get_all_permissions())) if kind == "permissions" else fingerprint(private.unwrapped(user))
+        )
 
     def _cookies(self) -> Any:
         return self._own["COOKIES"] if "COOKIES" in self._own else self.request.COOKIES
@@ -154,15 +146,15 @@ class DjangoVisit(Visit):
     async def call_view(self, io: IO) -> Any:
         return await io.result(self._view(self.request, *self._args, **self.arguments))
 
-    async def render(self, io: IO, reads: Reads, query: str) -> Rendered:
+    async def render(self, io: IO, recorder: Recorder, query: str) -> Rendered:
         if io.is_async and self._has_session():  # reads are noted from the loop, where no query may run
             await sync_to_async(lambda: (self.value("session"), self.value("messages"), self._user()))()
-        with self._query(query), self._watch(reads):
+        with self._query(query), self._watch(recorder):
             try:
                 response = await self.call_view(io)
                 if not getattr(response, "is_rendered", True):
                     if self._may_still_change():
-                        reads.refuse("is not rendered yet, and code outside the cache may still change it")
+                        recorder.refuse("is not rendered yet, and code outside the cache may still change it")
                     else:
                         response = await self._finish(io, response)
             except Exception as error:
@@ -171,10 +163,10 @@ class DjangoVisit(Visit):
                 return Rendered(404, (), str(error).encode(errors="replace"), kind)
         self.response = response
         if not isinstance(response, HttpResponse) or not getattr(response, "is_rendered", True):
-            return Rendered(getattr(response, "status_code", 500), (), b"" if reads.refusal else None)
+            return Rendered(getattr(response, "status_code", 500), (), b"" if recorder.refusal else None)
         if response.cookies:
-            reads.refuse("sets a cookie")
-        attributes = {name: value for name, value in vars(response).items() if name not in _RESPONSE_OWN}
+            recorder.refuse("sets a cookie")
+        attributes = {name: value for name, value in vars(response).items() if name not in private.RESPONSE_OWN}
         return Rendered(response.status_code, list(response.items()), response.content, attributes=attributes)
 
     def _may_still_change(self) -> bool:
@@ -210,7 +202,7 @@ class DjangoVisit(Visit):
             self.environ["QUERY_STRING"], self.request.GET = self.query, given  # type: ignore[index]
 
     @contextlib.contextmanager
-    def _watch(self, reads: Reads) -> Iterator[None]:
+    def _watch(self, recorder: Recorder) -> Iterator[None]:
         request, own = self.request, self._own
         covered = {(settings.SECURE_PROXY_SSL_HEADER or ("",))[0]}
         covered |= {"HTTP_X_FORWARDED_HOST"} if settings.USE_X_FORWARDED_HOST else set()
@@ -218,78 +210,81 @@ class DjangoVisit(Visit):
 
         def written(name: str) -> None:
             if name == "CSRF_COOKIE_NEEDS_UPDATE":
-                reads.refuse("uses a CSRF token")
+                recorder.refuse("uses a CSRF token")
 
         def on_use(name: str, thing: Any) -> Any:
             def use() -> Any:
-                reads.note(name)
+                recorder.note(name)
                 if name != "messages":
-                    reads.vary.append("Cookie")
-                return _unwrapped(thing)
+                    recorder.vary.append("Cookie")
+                return private.unwrapped(thing)
 
             return SimpleLazyObject(use)  # context processors fetch these for every template, used or not
 
         async def auser() -> Any:
             user = substitutes["user"]
-            return await sync_to_async(_unwrapped)(user) if self._has_session() else _unwrapped(user)
+            return await sync_to_async(private.unwrapped)(user) if self._has_session() else private.unwrapped(user)
 
-        meta = reads.environ(self.environ, covered, written)
+        meta = recorder.environ(self.environ, covered, written)
         substitutes: dict[str, Any] = {
             "META": meta,
             "environ": meta,
-            "headers": reads.headers(HttpHeaders(self.environ), covered),
-            "COOKIES": reads.cookies(request.COOKIES),
-            "content_type": (lambda: reads.note("env:CONTENT_TYPE"),),
-            "content_params": (lambda: reads.note("env:CONTENT_TYPE"),),
+            "headers": recorder.headers(HttpHeaders(self.environ), covered),
+            "COOKIES": recorder.cookies(request.COOKIES),
+            "content_type": (lambda: recorder.note("env:CONTENT_TYPE"),),
+            "content_params": (lambda: recorder.note("env:CONTENT_TYPE"),),
         }
-        for attribute, name in (("user", "user"), ("session", "session"), ("_messages", "messages")):
+        for attribute, name in (("user", "user"), ("session", "session"), (private.MESSAGES, "messages")):
             if attribute in own:
                 substitutes[attribute] = on_use(name, own[attribute])
         if "auser" in own and "user" in own:
             substitutes["auser"] = auser
         if "scope" in own:
-            refuse = functools.partial(reads.refuse, "reads the ASGI scope")
+            refuse = functools.partial(recorder.refuse, "reads the ASGI scope")
             substitutes["scope"] = Watched(own["scope"], lambda key: key == "scheme" or refuse(), refuse)
         lazy = {name for name, thing in own.items() if isinstance(thing, LazyObject)} - substitutes.keys()
         fetched: set[str] = set()
         for name in _DERIVED_FROM_HEADERS:
             own.pop(name, None)
-        session, messages = own.get("session"), own.get("_messages")
-        was_modified, queued = getattr(session, "modified", False), len(getattr(messages, "_queued_messages", ()))
+        session, messages = own.get("session"), own.get(private.MESSAGES)
+        was_modified, queued = getattr(session, "modified", False), len(getattr(messages, private.QUEUED_MESSAGES, ()))
 
         def on_read(name: str) -> None:
             if name in lazy:
                 fetched.add(name)
             elif name in own or "nonce" not in name:
-                reads.note_attribute("request", name)
+                recorder.note_attribute("request", name)
 
         if session is not None:
             session.modified = False
         try:
-            with watching(request, on_read, substitutes, _KNOWN) as set_by_view:
+            with watching(request, on_read, substitutes, private.KNOWN_ATTRIBUTES) as set_by_view:
                 yield
         finally:
             if session is not None:
                 if session.modified:
-                    reads.refuse("changes the session")
+                    recorder.refuse("changes the session")
                 session.modified |= was_modified
             for name in fetched:
-                if getattr(own.get(name), "_wrapped", None) is not empty:
-                    reads.note_attribute("request", name)
+                if private.is_evaluated(own.get(name)):
+                    recorder.note_attribute("request", name)
             if any("nonce" in name for name in set_by_view):
-                reads.refuse("uses a CSP nonce")
+                recorder.refuse("uses a CSP nonce")
             if set_by_view & {"user", "session"}:
-                reads.refuse("replaces the user or the session")
-            if reads.values.get("messages", "0") != "0" or len(getattr(messages, "_queued_messages", ())) != queued:
-                reads.refuse("shows or adds messages")
-            if "user" in reads.values and hasattr(self._user(), "_perm_cache"):
-                reads.note("permissions")
+                recorder.refuse("replaces the user or the session")
+            if (
+                recorder.values.get("messages", "0") != "0"
+                or len(getattr(messages, private.QUEUED_MESSAGES, ())) != queued
+            ):
+                recorder.refuse("shows or adds messages")
+            if "user" in recorder.values and hasattr(self._user(), private.PERMISSIONS_CACHE):
+                recorder.note("permissions")
 
     def respond(self, page: Page, status: str) -> Any:
         if page.raised:
-            self._own["_cacheguard_status"] = status  # for the middleware: the site's handler makes the response
+            self._own["cacheguard_status"] = status  # for the middleware: the site's handler makes the response
             raise Http404(page.body.decode()) if page.body else Http404()
-        return to_response(page, status)
+        return private.to_response(page, status)
 
     def label(self, response: Any, headers: Headers) -> Any:
         if hasattr(response, "headers"):
@@ -299,17 +294,6 @@ class DjangoVisit(Visit):
 
     def fall_back(self, fallback: Any) -> Any:
         return fallback(self.request, *self._args, **self.arguments)
-
-
-def to_response(page: Page, status: str = "") -> Any:
-    response = HttpResponse(page.body, "text/html", page.status)
-    # These headers came out of a response or from the core, so they need not be checked again.
-    response.headers._store = stored = {header[0].lower(): header for header in page.headers}
-    if status:
-        stored["cache-status"] = ("Cache-Status", status)
-    if page.attributes:
-        page.restore_attributes(response)
-    return response
 
 
 def layers_of(view: Any) -> Iterator[Any]:
@@ -326,19 +310,6 @@ def is_cache(layer: Any) -> bool:
 def is_the_sites(layer: Any) -> bool:
     module = getattr(layer, "__globals__", {}).get("__name__", "")
     return not module.startswith(("django.", "rest_framework.", "cacheguard_django.", "contextlib"))
-
-
-def _is_from_session(user: Any) -> bool:
-    """Whether this is AuthenticationMiddleware's lazy user, who is a guest if there is no session."""
-    return type(user) is SimpleLazyObject and vars(user)["_setupfunc"].__module__ == "django.contrib.auth.middleware"
-
-
-def _unwrapped(thing: Any) -> Any:
-    while issubclass(type(thing), LazyObject):
-        if thing._wrapped is empty:
-            thing._setup()
-        thing = thing._wrapped
-    return thing
 
 
 @functools.cache

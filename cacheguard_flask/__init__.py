@@ -2,7 +2,7 @@
 
 from .dashboard import dashboard_blueprint
 from .extension import CacheGuard
-from .state import alert, cached
+from .host import alert, cached
 from .views import cached_view
 
 __all__ = ["CacheGuard", "alert", "cached", "cached_view", "dashboard_blueprint"]

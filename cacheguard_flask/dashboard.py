@@ -5,13 +5,11 @@ from typing import Any
 
 from flask import Blueprint, abort, current_app, request
 
-from cacheguard.adapter import dashboard
-
-from .state import current_state
-from .visit import to_response
+from . import private
+from .host import current_site
 
 
-def dashboard_blueprint(allow: Callable[[], Any]) -> Blueprint:
+def dashboard_blueprint(allow: Callable[[], object]) -> Blueprint:
     """`allow()` is asked on every request. True lets the visitor in; a response, such as a redirect, is sent."""
     if not callable(allow):
         raise TypeError("The dashboard needs an access check: a function that returns True for those who may see it.")
@@ -22,6 +20,6 @@ def dashboard_blueprint(allow: Callable[[], Any]) -> Blueprint:
         verdict = current_app.ensure_sync(allow)()
         if verdict is not True:  # anything else that is true, such as a redirect or a method, is no permission
             return verdict if hasattr(verdict, "status_code") else abort(403)
-        return to_response(current_app, dashboard(current_state().guard, request.args.get("asset")))
+        return private.to_response(current_app, current_site().dashboard(request.args.get("asset")))
 
     return blueprint

@@ -2,26 +2,42 @@
 
 import argparse
 import sys
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, TypeVar, Unpack
 
 import click
 from flask import Flask
 from flask.cli import with_appcontext
 
-from cacheguard import Guard, Unavailable
-from cacheguard.adapter import DEFAULT_TTL, SYNC, commands, escape_glob, refusal_page, run, settings
+from cacheguard import Guard, Json, Pickle, Signed, Unavailable
+from cacheguard.adapter import (
+    FROM_POLICY,
+    SETTINGS,
+    SYNC,
+    PolicyFields,
+    PolicySpec,
+    Seconds,
+    Site,
+    commands,
+    escape_glob,
+    refusal_page,
+    run,
+    settings,
+)
 
+from . import private
 from .fragments import CacheTag
-from .state import State, cached, claims, current_state
+from .host import FlaskHost, cached, current_site, functions, open_claims
 from .views import cache_named_views, cached_view
-from .visit import to_response
+
+T = TypeVar("T")
+_PREFIX = "CACHEGUARD_"
 
 
 class CacheGuard:
     """A `ttl` is seconds, None for ever. Without one, a key lives as long as its policy says."""
 
-    cached = staticmethod(cached)
+    cached = cached
     cached_view = staticmethod(cached_view)
 
     def __init__(self, app: Flask | None = None) -> None:
@@ -31,74 +47,97 @@ class CacheGuard:
     def init_app(self, app: Flask) -> None:
         if "cacheguard" in app.extensions:
             raise RuntimeError("This app already has a CacheGuard.")
-        app.extensions["cacheguard"] = state = State(app)
-        app.teardown_appcontext(lambda error: claims().end())
-        app.register_error_handler(Unavailable, lambda error: to_response(app, refusal_page(error)))
+        given = {name.removeprefix(_PREFIX): value for name, value in app.config.items() if name.startswith(_PREFIX)}
+        config = settings.fields(f"{_PREFIX} setting", given, (*SETTINGS, "URL", "PREFIX", "CODEC"))
+        prefix, codec = str(config.get("PREFIX", f"cacheguard:{app.name}:")), _codec(app, config.get("CODEC", "pickle"))
+        site = Site(FlaskHost(app), config, functions, open_claims, url=config.get("URL"), prefix=prefix, codec=codec)
+        app.extensions["cacheguard"] = site
+        app.teardown_appcontext(lambda error: open_claims().end())
+        app.register_error_handler(Unavailable, lambda error: private.to_response(app, refusal_page(error)))
         app.jinja_env.add_extension(CacheTag)
         app.cli.add_command(_command)
-        if state.guard.policies.views:
-            cache_named_views(app, state.guard)
+        if site.names_views:
+            cache_named_views(app, site)
 
     @property
     def guard(self) -> Guard:
         """The current app's."""
-        return current_state().guard
+        return current_site().guard
 
-    def get(self, key: str, default: Any = None) -> Any:
-        state = current_state()
-        return run(state.values.get(SYNC, key, state.guard.full_key(key), default))
+    def get(self, key: str, default: object = None) -> Any:
+        site = current_site()
+        return run(site.values.get(SYNC, key, site.full_key(key), default))
 
-    def set(self, key: str, value: Any, ttl: Any = DEFAULT_TTL) -> bool:
+    def set(self, key: str, value: object, ttl: Seconds | None = FROM_POLICY) -> bool:
         return self._set(key, value, ttl, "")
 
-    def add(self, key: str, value: Any, ttl: Any = DEFAULT_TTL) -> bool:
+    def add(self, key: str, value: object, ttl: Seconds | None = FROM_POLICY) -> bool:
         """Set the key only if it has no value."""
         return self._set(key, value, ttl, "NX")
 
     def delete(self, key: str) -> bool:
         return bool(self.delete_many([key]))
 
-    def get_many(self, keys: Any) -> dict[str, Any]:
+    def get_many(self, keys: Iterable[str]) -> dict[str, Any]:
         """The keys that have values, with them."""
-        state = current_state()
-        return run(state.values.get_many(SYNC, {state.guard.full_key(key): key for key in _listed(keys)}))
+        site = current_site()
+        return run(site.values.get_many(SYNC, {site.full_key(key): key for key in _listed(keys)}))
 
-    def set_many(self, values: Mapping[str, Any], ttl: Any = DEFAULT_TTL) -> None:
-        state = current_state()
-        items = [(key, state.guard.full_key(key), value) for key, value in values.items()]
-        run(state.values.set_many(SYNC, items, _checked(ttl), state.guard.policies.default.ttl))
+    def set_many(self, values: Mapping[str, object], ttl: Seconds | None = FROM_POLICY) -> None:
+        site = current_site()
+        items = [(key, site.full_key(key), value) for key, value in values.items()]
+        run(site.values.set_many(SYNC, items, _checked(ttl), site.default_ttl))
 
-    def delete_many(self, keys: Any) -> int:
-        state = current_state()
-        return run(state.values.delete(SYNC, [state.guard.full_key(key) for key in _listed(keys)]))
+    def delete_many(self, keys: Iterable[str]) -> int:
+        site = current_site()
+        return run(site.values.delete(SYNC, list(map(site.full_key, _listed(keys)))))
 
     def clear(self) -> None:
         """Remove every key under this app's prefix."""
-        state = current_state()
-        prefix = state.guard.make_key("")
-        if not prefix:
+        site = current_site()
+        if not (prefix := site.full_key("")):
             raise RuntimeError("clear() cannot tell this app's keys from others: set CACHEGUARD_PREFIX.")
-        run(state.values.delete_matching(SYNC, f"{escape_glob(prefix)}*"))
+        run(site.values.delete_matching(SYNC, f"{escape_glob(prefix)}*"))
 
-    def get_or_load(self, key: str, load: Callable[[], Any], policy: Any = None, **fields: Any) -> Any:
-        return current_state().guard.get_or_load(key, load, policy, **fields)
+    def get_or_load(
+        self, key: str, load: Callable[[], T], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
+    ) -> T:
+        return current_site().guard.get_or_load(key, load, policy, **fields)
 
-    async def aget_or_load(self, key: str, load: Callable[[], Any], policy: Any = None, **fields: Any) -> Any:
-        return await current_state().guard.aget_or_load(key, load, policy, **fields)
+    async def aget_or_load(
+        self,
+        key: str,
+        load: Callable[[], Awaitable[T] | T],
+        policy: PolicySpec = None,
+        **fields: Unpack[PolicyFields],
+    ) -> T:
+        return await current_site().guard.aget_or_load(key, load, policy, **fields)
 
-    def _set(self, key: str, value: Any, ttl: Any, only: str) -> bool:
-        state = current_state()
-        full, default = state.guard.full_key(key), state.guard.policies.default.ttl
-        return run(state.values.set(SYNC, key, full, value, _checked(ttl), default, only))
+    def _set(self, key: str, value: object, ttl: object, only: str) -> bool:
+        site = current_site()
+        return run(site.values.set(SYNC, key, site.full_key(key), value, _checked(ttl), site.default_ttl, only))
 
 
-def _checked(ttl: Any) -> Any:
+def _codec(app: Flask, name: object) -> object:
+    if not isinstance(name, str):
+        return name
+    makers: dict[str, Callable[[], object]] = {
+        "pickle": Pickle,
+        "json": Json,
+        "signed": lambda: Signed(app.secret_key or ""),
+    }
+    if name.strip().lower() not in makers:
+        raise settings.unknown(f"{_PREFIX}CODEC", name, makers)
+    return makers[name.strip().lower()]()
+
+
+def _checked(ttl: object) -> object:
     if ttl == 0:  # for ever in Flask-Caching, and at once in Django: neither reading is safe to assume
         raise ValueError("A ttl must be above 0. Use None to keep a value for ever, or delete() to remove it.")
-    return ttl if ttl is None or ttl is DEFAULT_TTL else settings.number("ttl", ttl)
+    return ttl if ttl is None or ttl is FROM_POLICY else settings.number("ttl", ttl)
 
 
-def _listed(keys: Any) -> Any:
+def _listed(keys: Iterable[str]) -> Iterable[str]:
     if isinstance(keys, str):
         raise TypeError("Give a list of keys, not one key.")
     return keys
@@ -109,6 +148,6 @@ def _listed(keys: Any) -> Any:
 @with_appcontext
 def _command(arguments: tuple[str, ...]) -> None:
     """Warm, purge and inspect the cache."""
-    parser, guard = argparse.ArgumentParser("flask cacheguard"), current_state().guard
+    parser = argparse.ArgumentParser("flask cacheguard")
     commands().add_commands(parser)
-    sys.exit(commands().run_command(guard, vars(parser.parse_args(arguments)), sys.stdout))
+    sys.exit(current_site().run_command(vars(parser.parse_args(arguments)), sys.stdout))

@@ -6,17 +6,17 @@ the 304 wait for the final response.
 
 import ast
 import contextlib
-import inspect
+import functools
 import json
 from collections import OrderedDict
 from typing import Any
 
 from flask import after_this_request
 
-from cacheguard.adapter import IO, Headers, Page, Reads, Rendered
+from cacheguard.adapter import IO, Headers, Page, Recorder, Rendered
 
-from .state import current_state
-from .visit import FlaskVisit, to_response
+from . import private
+from .visit import FlaskVisit
 
 _TEXT, _BYTES, _RESPONSE = "text", "bytes", "response"
 _DATA = {"data": dict, "ordered data": OrderedDict}
@@ -27,43 +27,43 @@ class InnerVisit(FlaskVisit):
     _body: bytes | None = None  # the page's, to tell whether the caller changed it
     _data: Any = None  # a copy of the dict or list that the view returned
 
-    def context(self) -> str:
-        """One route may call several cached views."""
-        code = getattr(inspect.unwrap(self._view), "__code__", None)
-        return f"{super().context()} {code and (code.co_qualname, code.co_firstlineno)} {self._view.__module__}"
+    @property
+    def _hands_data_on(self) -> dict[str, bool]:
+        """By endpoint: whether the decorators outside the cache have always handed the view's data on unchanged."""
+        return self._app.extensions.setdefault("cacheguard.hands_data_on", {})
 
     def _to_caller(self, returned: Any) -> Any:
         return returned
 
-    async def render(self, io: IO, reads: Reads, query: str) -> Rendered:
+    async def render(self, io: IO, recorder: Recorder, query: str) -> Rendered:
         before = self._notes()
-        rendered = await super().render(io, reads, query)
+        rendered = await super().render(io, recorder, query)
         if self._notes() != before:  # as flask-smorest's decorators leave for each other. A hit would not
-            reads.refuse("leaves data on g that a decorator outside the cache may need")
+            recorder.refuse("leaves data on g that a decorator outside the cache may need")
         return rendered
 
     def _notes(self) -> str:
         return repr({name: value for name, value in self._globals.items() if type(value) is dict and value})
 
-    def _describe(self, returned: Any, reads: Reads) -> Rendered:
+    def _describe(self, returned: Any, recorder: Recorder) -> Rendered:
         if isinstance(returned, self._app.response_class) and not returned.is_sequence:
-            return super()._describe(returned, reads)
+            return super()._describe(returned, recorder)
         record = self._record(returned)
         if record is None:
-            reads.refuse("returns an object to a decorator outside the cache")
+            recorder.refuse("returns an object to a decorator outside the cache")
             return Rendered(200, (), b"")
         value, *rest = returned if type(returned) is tuple else [returned]
         if rest and isinstance(value, self._app.response_class):  # make_response would change the view's own
             value = self._app.response_class(value.get_data(), value.status, value.headers.copy())
         try:
-            rendered = super()._describe(self._app.make_response((value, *rest) if rest else value), reads)
+            rendered = super()._describe(self._app.make_response((value, *rest) if rest else value), recorder)
         except (TypeError, ValueError, AttributeError):  # a tuple that only the decorator can make sense of
-            reads.refuse("returns an object to a decorator outside the cache")
+            recorder.refuse("returns an object to a decorator outside the cache")
             return Rendered(200, (), b"")
         self._body = rendered.body
         # A schema outside the cache may drop fields, such as a password hash, that must not be stored either.
-        if self._data is not None and not current_state().hands_data_on.get(self._request.endpoint):
-            reads.refuse("returns data that a decorator outside the cache may filter")
+        if self._data is not None and not self._hands_data_on.get(self._request.endpoint):
+            recorder.refuse("returns data that a decorator outside the cache may filter")
         return rendered._replace(returned=record)
 
     def _record(self, returned: Any) -> str | None:
@@ -83,7 +83,7 @@ class InnerVisit(FlaskVisit):
     def _restore(self, page: Page) -> Any:
         kind, rest, value = json.loads(page.returned)
         if kind == _RESPONSE:
-            value = to_response(self._app, page)
+            value = private.to_response(self._app, page)
         elif kind in _DATA:
             value = json.loads(value, object_pairs_hook=_DATA[kind])
         else:
@@ -98,14 +98,14 @@ class InnerVisit(FlaskVisit):
         return self.label(self._restore(page), [*ours, ("Cache-Status", status)])
 
     def label(self, response: Any, headers: Headers) -> Any:
-        after_this_request(lambda final: self._label_final(final, headers))
+        after_this_request(functools.partial(self._label_final, headers=headers))
         return response
 
     def _label_final(self, response: Any, headers: Headers) -> Any:
         unchanged = response.is_sequence and response.get_data() == self._body
         if self._data is not None:
             seen, same = (
-                current_state().hands_data_on,
+                self._hands_data_on,
                 response.is_sequence and response.get_json(silent=True) == self._data,
             )
             seen[self._request.endpoint] = same and seen.get(self._request.endpoint, True)

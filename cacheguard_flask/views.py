@@ -2,68 +2,63 @@
 
 import functools
 import logging
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, Unpack, overload
 
 from flask import Flask
-from flask.globals import _cv_request
 from flask.views import MethodView
 
-from cacheguard import Guard, Policy
-from cacheguard.adapter import SYNC, check_views, run
+from cacheguard.adapter import SYNC, Declaration, PolicyFields, PolicySpec, Site, run, view_identity
 
+from . import private
+from .host import current_site
 from .inner import InnerVisit
-from .state import current_state
 from .visit import FlaskVisit
 
+View = TypeVar("View", bound=Callable[..., Any])
 
+
+@overload
+def cached_view(view: View, /) -> View: ...
+@overload
+def cached_view(policy: PolicySpec = None, **fields: Unpack[PolicyFields]) -> Callable[[View], View]: ...
 def cached_view(policy: Any = None, **fields: Any) -> Any:
     """Cache a view's pages. Takes a policy's name, a ttl or a Policy, and Policy fields as keywords.
 
     It goes under the route decorator, on a view class or its `get`, or in a class's `decorators`.
     """
-    if callable(policy):
-        return cached_view()(policy)
-    Policy(**fields)  # a wrong field fails at import
+    declaration = Declaration(None if callable(policy) else policy, fields)
 
-    def decorate(view: Any) -> Any:
+    def decorate(view: Any) -> object:
         if isinstance(view, type):
             view.decorators = [decorate, *view.decorators]  # type: ignore[attr-defined]  # inside its other decorators
             return view
+        identity = view_identity(view)
 
         @functools.wraps(view)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return _serve(view, args, kwargs, policy, fields, wrapper)
+        def wrapper(*args: object, **kwargs: object) -> object:
+            context = private.request_context()
+            routed = context.app.view_functions.get(context.request.endpoint or "")
+            kind = FlaskVisit if wrapper is routed or _only_dispatches_to(routed, wrapper) else InnerVisit
+            return _serve(context, kind, view, args, kwargs, declaration, identity)
 
-        wrapper.cacheguard_policy = (policy, fields)  # type: ignore[attr-defined]
+        wrapper.cacheguard_policy = declaration  # type: ignore[attr-defined]
         return wrapper
 
-    return decorate
+    return decorate(policy) if callable(policy) else decorate
 
 
 def _serve(
-    view: Any,
-    args: tuple[Any, ...],
-    kwargs: dict[str, Any],
-    spec: Any,
-    fields: dict[str, Any] | None,
-    wrapper: Any = None,
-) -> Any:
-    context, pages = _cv_request.get(), current_state().guard.pages
-    own = vars(context)
-    # A view inside a cached view is part of that page.
-    cached = None if "cacheguard" in own else pages.view(context.request.endpoint or view.__qualname__, spec, fields)
-    if cached is None:
+    context: Any, kind: type[FlaskVisit], view: Any, args: tuple[object, ...], kwargs: dict[str, Any],
+    declaration: Declaration | None = None, identity: str = "",
+) -> object:  # fmt: skip
+    pages = current_site().pages
+    if (cached := pages.view(context.request.endpoint or view.__qualname__, declaration)) is None:
         return context.app.ensure_sync(view)(*args, **kwargs)
-    routed = context.app.view_functions.get(context.request.endpoint or "")
-    kind = FlaskVisit if wrapper is None or wrapper is routed or _only_dispatches_to(routed, wrapper) else InnerVisit
-    own["cacheguard"] = True
-    try:
-        return run(pages.serve(SYNC, cached, kind(context, view, args, kwargs)))
-    finally:
-        del own["cacheguard"]
+    return run(pages.serve(SYNC, cached, kind(context, view, args, kwargs, identity)))
 
 
-def _only_dispatches_to(routed: Any, handler: Any) -> bool:
+def _only_dispatches_to(routed: Any, handler: object) -> bool:
     """Whether the route is an undecorated MethodView with this as its `get`."""
     view_class = getattr(routed, "view_class", None)
     if view_class is None or hasattr(routed, "__wrapped__") or view_class.decorators:
@@ -71,23 +66,21 @@ def _only_dispatches_to(routed: Any, handler: Any) -> bool:
     return view_class.dispatch_request is MethodView.dispatch_request and getattr(view_class, "get", None) is handler
 
 
-def cache_named_views(app: Flask, guard: Guard) -> None:
-    """Routes may be added after init_app, so the cache goes around dispatch_request: after every before_request."""
-    dispatch, checked = app.dispatch_request, False
+def cache_named_views(app: Flask, site: Site) -> None:
+    @functools.cache
+    def check_once() -> None:
+        for message in site.pages.unmatched_rules():
+            logging.getLogger("cacheguard").warning("CACHEGUARD_%s", message)
 
-    def dispatch_request() -> Any:
-        nonlocal checked
-        if not checked:
-            checked = True
-            for message in check_views(guard.policies, set(app.view_functions)):
-                logging.getLogger("cacheguard").warning("CACHEGUARD_%s", message)
-        request = _cv_request.get().request
-        if request.routing_exception or request.method not in ("GET", "HEAD"):
-            return dispatch()
-        view = app.view_functions[request.endpoint or ""]
+    def dispatch(original: Callable[[], object]) -> object:
+        check_once()
+        context = private.request_context()
+        if context.request.routing_exception or context.request.method not in ("GET", "HEAD"):
+            return original()
+        view = app.view_functions[context.request.endpoint or ""]
         handler = getattr(getattr(view, "view_class", None), "get", None)
         if hasattr(view, "cacheguard_policy") or hasattr(handler, "cacheguard_policy"):
-            return dispatch()
-        return _serve(view, (), request.view_args or {}, None, None)
+            return original()
+        return _serve(context, FlaskVisit, view, (), context.request.view_args or {})
 
-    app.dispatch_request = dispatch_request  # type: ignore[method-assign]
+    private.intercept_dispatch(app, dispatch)

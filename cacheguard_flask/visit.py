@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from flask import Request, after_this_request
-from flask.globals import _cv_app
 from werkzeug.exceptions import HTTPException, NotFound
 from werkzeug.local import LocalProxy
 from werkzeug.utils import cached_property
@@ -16,7 +15,7 @@ from cacheguard.adapter import (
     IO,
     Headers,
     Page,
-    Reads,
+    Recorder,
     Rendered,
     Visit,
     attribute_text,
@@ -25,39 +24,29 @@ from cacheguard.adapter import (
     watching,
 )
 
-from .state import current_user
+from . import private
+from .host import current_user, describe_user
 
-# Attributes of a request that the key covers, or that say nothing of the visitor.
-_KNOWN = frozenset({
-    "method", "scheme", "server", "root_path", "path", "query_string", "shallow", "_cached_data", "url_rule",
-    "view_args", "routing_exception", "parameter_storage_class", "dict_storage_class", "list_storage_class",
-    "user_agent_class", "trusted_hosts", "_max_content_length",
-})  # fmt: skip
 _FROM_THE_URL = frozenset(
     {"args", "base_url", "full_path", "host", "host_url", "root_url", "url", "url_root", "stream"}
 )
-_GUEST_SESSION = frozenset({"_permanent", "_fresh"})  # what Flask and Flask-Login leave in a guest's session
-_RESPONSE_OWN = frozenset({"headers", "response", "direct_passthrough", "_status", "_status_code", "_on_close"})
-_USERS = ("user", "_login_user")  # in `g`
+_USERS = ("user", private.LOGIN_USER)  # in `g`
 
 
 class FlaskVisit(Visit):
-    def __init__(self, context: Any, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._context, self._view, self._args, self.arguments = context, view, args, kwargs
-        self._app, self._request = context.app, context.request
-        request = self._request
-        self.environ, self.method, self.scheme, self.host = (
-            request.environ,
-            request.method,
-            request.scheme,
+    def __init__(
+        self, context: Any, view: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any], identity: str
+    ) -> None:
+        self._context, self._view, self._args, self.arguments, self.identity = context, view, args, kwargs, identity
+        self._app, self._session = context.app, private.session_of(context)
+        self._request = request = context.request
+        self.environ, self.method, self.scheme = request.environ, request.method, request.scheme
+        self.host, self.path, self.query = (
             request.host,
+            request.root_path + request.path,
+            request.query_string.decode("latin-1"),
         )
-        self.path, self.query = request.root_path + request.path, request.query_string.decode("latin-1")
-        self._session = context._session  # `context.session` would mark it as accessed
-        self._own, self._globals = (
-            vars(request),
-            vars(_cv_app.get().g),
-        )  # reading through these is not seen by the watch
+        self._own, self._globals = vars(request), vars(private.app_context().g)  # reads of these escape the watch
 
     def context(self) -> str:
         if not self._args and not self.arguments:
@@ -71,32 +60,23 @@ class FlaskVisit(Visit):
         return key_text((args, given))
 
     def is_identified(self) -> bool:
-        return bool(self._session and self._session.keys() - _GUEST_SESSION) or self._user() is not None
+        return (
+            bool(self._session and self._session.keys() - private.GUEST_SESSION)
+            or current_user(self._app, self._globals) is not None
+        )
 
     def has_inner_decorator(self) -> bool:
         return hasattr(self._view, "__wrapped__")
 
-    def _user(self) -> Any:
-        if hasattr(self._app, "login_manager") or "user" in self._globals:
-            return current_user(self._app)
-        return None
-
     async def user(self, io: IO) -> str | None:
-        user = self._user()
-        if user is not None:
-            with contextlib.suppress(TypeError):
-                return fingerprint(user)
-        # No user object: the session is all that tells visitors apart, and it vouches for no Authorization header.
-        return (
-            None if "HTTP_AUTHORIZATION" in self.environ or not self._session else repr(sorted(self._session.items()))
-        )
+        return describe_user(current_user(self._app, self._globals), self._session, self.environ)
 
     async def obstacle(self, io: IO, scope: str) -> str | None:
         if self._context.flashes:
             return "has flashed messages"
         self._is_public = scope == "public"
         # Flask-Login reads the address and the browser while it finds the user. Those reads are not the view's.
-        self._user()
+        current_user(self._app, self._globals)
         return None
 
     def value(self, name: str) -> str:
@@ -109,9 +89,9 @@ class FlaskVisit(Visit):
             return key_text(dict(self._session))
         if kind == "user":
             return repr([fingerprint(self._globals.get(each)) for each in _USERS])
-        if part == "_flask_babel":  # Flask-Babel's choices so far
+        if part == private.BABEL:  # Flask-Babel's choices so far
             return repr([str(getattr(self._globals.get(part), each, "")) for each in ("babel_locale", "babel_tzinfo")])
-        return attribute_text(_cv_app.get().g if kind == "g" else self._request, part)
+        return attribute_text(private.app_context().g if kind == "g" else self._request, part)
 
     def _cookies(self) -> Any:
         return self._own["cookies"] if "cookies" in self._own else self._request.cookies
@@ -122,8 +102,8 @@ class FlaskVisit(Visit):
     def _to_caller(self, returned: Any) -> Any:
         return self._app.make_response(returned)
 
-    async def render(self, io: IO, reads: Reads, query: str) -> Rendered:
-        with self._watch_session(reads), self._watch_globals(reads), self._watch_request(reads, query):
+    async def render(self, io: IO, recorder: Recorder, query: str) -> Rendered:
+        with self._watch_session(recorder), self._watch_globals(recorder), self._watch_request(recorder, query):
             try:
                 self.response = response = await self.call_view(io)
             except NotFound as error:
@@ -131,11 +111,11 @@ class FlaskVisit(Visit):
                 if not plain or error.response or not isinstance(error.description, str):
                     raise
                 return Rendered(404, (), error.description.encode(errors="replace"), "404")
-        return self._describe(response, reads)
+        return self._describe(response, recorder)
 
-    def _describe(self, response: Any, reads: Reads) -> Rendered:
+    def _describe(self, response: Any, recorder: Recorder) -> Rendered:
         streams = response.direct_passthrough or not response.is_sequence
-        attributes = {name: value for name, value in vars(response).items() if name not in _RESPONSE_OWN}
+        attributes = {name: value for name, value in vars(response).items() if name not in private.RESPONSE_OWN}
         body = None if streams else response.get_data()
         return Rendered(response.status_code, list(response.headers), body, attributes=attributes)
 
@@ -143,69 +123,69 @@ class FlaskVisit(Visit):
         return isinstance(error, HTTPException) and (error.code or 0) < 500
 
     @contextlib.contextmanager
-    def _watch_session(self, reads: Reads) -> Iterator[None]:
+    def _watch_session(self, recorder: Recorder) -> Iterator[None]:
         session, context = self._session, self._context
-        accessed, modified, hooks = session.accessed, session.modified, len(context._after_request_functions)
+        accessed, modified, hooks = session.accessed, session.modified, private.after_request_hooks(context)
         before = dict(session)
         session.accessed = session.modified = False
-        by_id = {"sid": (lambda: reads.refuse("reads the session id"),)}  # of a server-side session
+        by_id = {"sid": (lambda: recorder.refuse("reads the session id"),)}  # of a server-side session
         try:
             with watching(session, lambda name: None, by_id) if hasattr(session, "sid") else contextlib.nullcontext():
                 yield
         finally:
             if session.accessed:
-                reads.note("session")
-                reads.vary.append("Cookie")
+                recorder.note("session")
+                recorder.vary.append("Cookie")
             if session.modified or dict(session) != before:
-                reads.refuse("changes the session")
-            if len(context._after_request_functions) > hooks:
-                reads.refuse("uses after_this_request")
+                recorder.refuse("changes the session")
+            if private.after_request_hooks(context) > hooks:
+                recorder.refuse("uses after_this_request")
             session.accessed |= accessed
             session.modified |= modified
 
     @contextlib.contextmanager
-    def _watch_globals(self, reads: Reads) -> Iterator[None]:
+    def _watch_globals(self, recorder: Recorder) -> Iterator[None]:
         """`g` carries what before_request hooks made of the request, such as a user found by an API key."""
-        target, before = _cv_app.get().g, set(self._globals)
+        target, before = private.app_context().g, set(self._globals)
 
         def on_read(name: str) -> None:
-            if name == "_login_user" and name in substitutes:
+            if name == private.LOGIN_USER and name in substitutes:
                 return
             if name in _USERS:
-                reads.note("user")
+                recorder.note("user")
             elif name in before or name not in self._globals:  # not what the view put there itself
-                reads.note_attribute("g", name)
+                recorder.note_attribute("g", name)
 
         def keyed(method: Any) -> Any:
             def read(name: str, *args: Any, **kwargs: Any) -> Any:
-                reads.note("user") if name in _USERS else on_read(name)
+                recorder.note("user") if name in _USERS else on_read(name)
                 return method(name, *args, **kwargs)
 
             return read
 
         substitutes = {name: keyed(getattr(target, name)) for name in ("get", "pop", "setdefault")}
-        if self._is_public and "_login_user" in before:
+        if self._is_public and private.LOGIN_USER in before:
             # Flask-Login fetches the user for every template. Only a use of it should keep a public page out.
             def use() -> Any:
-                reads.note("user")
-                return self._globals["_login_user"]
+                recorder.note("user")
+                return self._globals[private.LOGIN_USER]
 
-            substitutes["_login_user"] = LocalProxy(use)
+            substitutes[private.LOGIN_USER] = LocalProxy(use)
         try:
             with watching(target, on_read, substitutes):
                 yield
         finally:
             for name in self._globals.keys() - before:
                 if "csrf" in name or "nonce" in name:
-                    reads.refuse("uses a CSRF token or a CSP nonce")
+                    recorder.refuse("uses a CSRF token or a CSP nonce")
 
     @contextlib.contextmanager
-    def _watch_request(self, reads: Reads, query: str) -> Iterator[None]:
+    def _watch_request(self, recorder: Recorder, query: str) -> Iterator[None]:
         request, own, environ = self._request, self._own, self._own["environ"]
         substitutes = {
-            "environ": reads.environ(environ),
-            "headers": reads.headers(request.headers),
-            "cookies": reads.cookies(request.cookies),
+            "environ": recorder.environ(environ),
+            "headers": recorder.headers(request.headers),
+            "cookies": recorder.cookies(request.cookies),
         }
         # What was parsed earlier must be parsed again, under watch. The view must not see ignored parameters either.
         trimmed = query != self.query
@@ -215,7 +195,9 @@ class FlaskVisit(Visit):
             earlier["query_string"], own["query_string"] = own["query_string"], query.encode("latin-1")
             environ["QUERY_STRING"] = query
         try:
-            with watching(request, functools.partial(reads.note_attribute, "request"), substitutes, _KNOWN):
+            with watching(
+                request, functools.partial(recorder.note_attribute, "request"), substitutes, private.KNOWN_ATTRIBUTES
+            ):
                 yield
         finally:
             for name in derived:
@@ -228,7 +210,7 @@ class FlaskVisit(Visit):
         if page.raised:
             after_this_request(lambda response: FlaskVisit.label(self, response, [("Cache-Status", status)]))
             raise NotFound(page.body.decode() or None)
-        return to_response(self._app, page, status)
+        return private.to_response(self._app, page, status)
 
     def label(self, response: Any, headers: Headers) -> Any:
         for name, value in headers:
@@ -237,16 +219,6 @@ class FlaskVisit(Visit):
 
     def fall_back(self, fallback: Any) -> Any:
         return self._to_caller(self._app.ensure_sync(fallback)(**self.arguments))
-
-
-def to_response(app: Any, page: Page, status: str = "") -> Any:
-    response = app.response_class(status=page.status, content_type="text/html")
-    response.response = [page.body]
-    # These headers came out of a response or from the core, so they need not be checked again.
-    response.headers._list = [*page.headers, ("Cache-Status", status)] if status else list(page.headers)
-    if page.attributes:
-        page.restore_attributes(response)
-    return response
 
 
 @functools.cache

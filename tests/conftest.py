@@ -78,7 +78,7 @@ def make_site(request, configure, server, route):
 
     yield make
     for site in made:
-        site.guard.functions.warmable.clear()
+        site.guard.parts.functions.warmable.clear()
         site.guard.close()
 
 

@@ -52,8 +52,8 @@ def results(futures):
 
 def counted(guard, name):
     """This process's own count."""
-    guard.reader.local.settle()
-    return sum(getattr(counts, name) for counts in list(guard.reader.counters.sources.values()))
+    guard.engine.local.settle()
+    return sum(getattr(counts, name) for counts in list(guard.engine.counters.sources.values()))
 
 
 def waiting(guard, count):
@@ -61,7 +61,7 @@ def waiting(guard, count):
 
 
 def healthy(guard):
-    return all(guard.store.servers().values()) and not guard.store.backlog.active
+    return all(guard.engine.store.servers().values()) and not guard.engine.store.backlog.active
 
 
 def run_script(program, *arguments, check=True, **options):

@@ -8,9 +8,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..entry import Found
-from ..local import Watch
-from ..waiting import IO
+from cacheguard.runtime.io import IO
+from cacheguard.stores.entry import Found
+from cacheguard.stores.watch import Events, Watch
 
 # When a read takes the lease:
 #   peek   never
@@ -48,12 +48,7 @@ class FilterState(NamedTuple):
 
 
 class Store(ABC):
-    on_wake: Callable[[str | None], None] = staticmethod(lambda key: None)
-    has_waiters: Callable[[], bool] = staticmethod(bool)
-    on_flush: Callable[[], None] = staticmethod(lambda: None)  # local copies can no longer be trusted
-    on_outage: Callable[[], None] = staticmethod(lambda: None)
-    on_recovery: Callable[[], None] = staticmethod(lambda: None)
-    settling_until = 0.0  # not 0: the primary has just changed, and the old one may still be taking writes
+    events: Events
 
     # Plain values
 
@@ -89,7 +84,7 @@ class Store(ABC):
         """The keys that match, without our own."""
 
     @abstractmethod
-    async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], Any] | None = None) -> int: ...
+    async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], object] = bool) -> int: ...
 
     # Loaded values
 
@@ -143,7 +138,7 @@ class Store(ABC):
 
     @abstractmethod
     async def admit(self, io: IO, key: str, token: str, limit: int, ms: int) -> int:
-        """Give `token` one of `limit` places for `ms`, or renew its place. 0, or the time until one is free."""
+        """Give `token` one of `limit` slots for `ms`, or renew its slot. 0, or the time until one is free."""
 
     @abstractmethod
     async def leave(self, io: IO, key: str, token: str) -> None: ...
@@ -178,17 +173,13 @@ class Store(ABC):
 
     # Upkeep
 
+    def is_settling(self) -> bool:
+        """Whether the primary has just changed, and the old one may still be taking writes."""
+        return False
+
     def servers(self) -> dict[str, bool]:
         """Each server's address, and whether its breaker is closed."""
         return {}
-
-    @abstractmethod
-    def age(self, ms: int) -> None:
-        """For tests: take this much off every lifetime."""
-
-    @abstractmethod
-    async def forget_bookkeeping(self, io: IO) -> None:
-        """For tests: delete the keys of our own that belong to no value."""
 
     @abstractmethod
     def close(self) -> None: ...

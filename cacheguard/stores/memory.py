@@ -3,19 +3,20 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any
 
 from redis.exceptions import ResponseError
 
-from ..entry import BARE, CLAIM, COOLING, LEASED, MISSING, UNCACHEABLE, Found
-from ..errors import SerializationError
-from ..keys import FENCE, OURS, glob_regex
-from ..process import PerProcess, new_token
-from ..threads import Clock
-from ..waiting import IO
-from .base import LINGER_MS, Ending, Mode, Store
-from .memory_filters import MemoryFilters
+from cacheguard.errors import SerializationError
+from cacheguard.runtime.io import IO
+from cacheguard.runtime.process import PerProcess, new_token
+from cacheguard.runtime.threads import Clock
+from cacheguard.stores.base import LINGER_MS, Ending, Mode, Store
+from cacheguard.stores.entry import BARE, CLAIM, COOLING, LEASED, MISSING, UNCACHEABLE, Found
+from cacheguard.stores.keys import FENCE, OURS, glob_regex
+from cacheguard.stores.memory_filters import MemoryFilters
+from cacheguard.stores.watch import Events
 
 NOTE = f"{OURS}note:"  # beside a key: "not found", cooling or uncacheable
 _OVERHEAD = 300  # bytes for each key, beside its text and data
@@ -23,7 +24,7 @@ _OVERHEAD = 300  # bytes for each key, beside its text and data
 
 class MemoryStore(MemoryFilters, Store, PerProcess):
     def __init__(self, limit: int, clock: Clock) -> None:
-        self.limit, self._clock = limit, clock
+        self.limit, self._clock, self.events = limit, clock, Events()
         self._items: OrderedDict[str, tuple[Any, float, bytes | None, int]] = OrderedDict()  # data, end, meta, size
         self.size = 0
         MemoryFilters.__init__(self)
@@ -43,7 +44,7 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
             self._leases.clear()
             self._filters.clear()
             self.size = 0
-        self.on_wake(None)
+        self.events.on_wake(None)
 
     async def get(self, io: IO, key: str) -> bytes | None:
         with self._lock:
@@ -106,11 +107,11 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
             live = [key for key, item in self._items.items() if item[1] > now]
         return [key for key in live if not key.startswith(OURS) and matches(key)]
 
-    async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], Any] | None = None) -> int:
+    async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], object] = bool) -> int:
         matches = glob_regex(glob).fullmatch
         with self._lock:
             keys = {key[len(NOTE) :] if key.startswith(NOTE) else key for key in (*self._items, *self._leases)}
-            chosen = [key for key in keys if not key.startswith(OURS) and matches(key) and (not accept or accept(key))]
+            chosen = [key for key in keys if not key.startswith(OURS) and matches(key) and (not key or accept(key))]
             return await self.delete(io, chosen)
 
     async def read(self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"") -> Found:
@@ -134,7 +135,7 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
             if note != UNCACHEABLE:
                 self._drop(NOTE + key)
             if lease:
-                self.on_wake(key)
+                self.events.on_wake(key)
             if len(self._leases) > 10_000:  # claims whose callers are gone
                 self._leases = {name: each for name, each in self._leases.items() if self._lease(name)[0]}
             self._leases[key] = (LEASED + token, self._clock.now() + ms / 1000)
@@ -148,15 +149,16 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
                 return False
             if how == "release":
                 self._leases.pop(key, None)
-                self.on_wake(key)
+                self.events.on_wake(key)
                 return True
-            if how == "value":
+            if how == "value" and self._size_of(key, data, meta) <= self.limit:  # else it is loaded each time
                 self._put(key, data, ms, meta)
             elif how != "cool":
                 self._drop(key)
             self._revoke(key)
             if note := {"missing": MISSING + meta + b"\n" + data, "uncacheable": UNCACHEABLE, "cool": COOLING}.get(how):
-                self._put(NOTE + key, note, ms)
+                if self._size_of(NOTE + key, note, None) <= self.limit:
+                    self._put(NOTE + key, note, ms)
             return True
 
     async def renew(self, io: IO, key: str, token: bytes, ms: int) -> bool:
@@ -195,42 +197,33 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
 
     async def admit(self, io: IO, key: str, token: str, limit: int, ms: int) -> int:
         with self._lock:
-            now, places = self._clock.now(), self._places(key)
-            if places.pop(token, None) is None and len(places) >= limit:
-                return math.ceil((min(places.values()) - now) * 1000)
-            places[token] = now + ms / 1000
-            self._put(key, places, ms, size=150 * len(places))
+            now, slots = self._clock.now(), self._slots(key)
+            if slots.pop(token, None) is None and len(slots) >= limit:
+                return math.ceil((min(slots.values()) - now) * 1000)
+            slots[token] = now + ms / 1000
+            self._put(key, slots, ms, size=150 * len(slots))
             return 0
 
     async def leave(self, io: IO, key: str, token: str) -> None:
         with self._lock:
-            self._places(key).pop(token, None)
+            self._slots(key).pop(token, None)
 
     async def admitted(self, io: IO, key: str) -> list[str]:
         with self._lock:
-            return list(self._places(key))
-
-    def age(self, ms: int) -> None:
-        """Nothing to do: lifetimes here follow the guard's clock."""
-
-    async def forget_bookkeeping(self, io: IO) -> None:
-        with self._lock:
-            self._filters.clear()
-            for key in [key for key in self._items if key.startswith(OURS)]:
-                self._drop(key)
+            return list(self._slots(key))
 
     def close(self) -> None:
         self.clear()
 
-    def _places(self, key: str) -> OrderedDict[str, float]:
-        places, now = self._find(key)[0] or OrderedDict(), self._clock.now()
-        while places:  # without an iterator, which a signal handler's own call would break
-            token, end = places.popitem(last=False)
+    def _slots(self, key: str) -> OrderedDict[str, float]:
+        slots, now = self._find(key)[0] or OrderedDict(), self._clock.now()
+        while slots:  # without an iterator, which a signal handler's own call would break
+            token, end = slots.popitem(last=False)
             if end > now:
-                places[token] = end
-                places.move_to_end(token, last=False)
+                slots[token] = end
+                slots.move_to_end(token, last=False)
                 break
-        return places
+        return slots
 
     def _find(self, key: str) -> tuple[Any, int, bytes | None]:
         now = self._clock.now()
@@ -253,8 +246,12 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
         lease, end = self._leases.get(key, (None, 0.0))
         return lease == LEASED + token and self._clock.now() < end + LINGER_MS / 1000
 
+    @staticmethod
+    def _size_of(key: str, data: Sized, meta: bytes | None) -> int:
+        return len(data) + key.__sizeof__() + len(meta or b"") + _OVERHEAD
+
     def _put(self, key: str, data: Any, ms: int | None, meta: bytes | None = None, size: int = 0) -> None:
-        size = (size or len(data)) + key.__sizeof__() + len(meta or b"") + _OVERHEAD
+        size += self._size_of(key, data, meta)
         if size > self.limit:
             raise SerializationError(
                 f"A value of {len(data):,} bytes does not fit the embedded store's {self.limit:,}."
@@ -274,4 +271,4 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
     def _revoke(self, key: str) -> None:
         self._drop(NOTE + key)
         if self._leases.pop(key, None):
-            self.on_wake(key)
+            self.events.on_wake(key)

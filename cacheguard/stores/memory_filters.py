@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..waiting import IO
-from .base import FILTER_LOG, FILTER_LOG_WHILE_BUILDING, FilterState
+from cacheguard.runtime.io import IO
+from cacheguard.stores.base import FILTER_LOG, FILTER_LOG_WHILE_BUILDING, FilterState
 
 
 @dataclass

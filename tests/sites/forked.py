@@ -14,7 +14,7 @@ django.setup()
 from django.core.cache import cache  # noqa: E402
 
 from cacheguard import Guard  # noqa: E402
-from cacheguard.process import new_token, randomness  # noqa: E402
+from cacheguard.runtime.process import new_token, randomness  # noqa: E402
 
 from .shared import slow_render  # noqa: E402
 

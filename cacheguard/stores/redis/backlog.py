@@ -1,60 +1,165 @@
-"""Invalidations that could not be sent."""
+"""Invalidations that could not be sent. No call on a key goes ahead of the one that is queued for it."""
 
+import contextlib
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
-from ...keys import OURS
+import redis
+from redis.exceptions import NoPermissionError
+
+from cacheguard.runtime.io import IO, SYNC, run
+from cacheguard.runtime.process import PerProcess, at_exit
+from cacheguard.runtime.semaphore import Semaphore
+from cacheguard.runtime.threads import Ticker, log
+from cacheguard.stores.keys import LEASE, META, OURS, companion_suffix, is_companion, owner, route_of
+from cacheguard.stores.redis import scripts
+from cacheguard.stores.redis.client.connection import Command
+from cacheguard.stores.redis.client.node import GUARDED_TIMEOUT, not_sent
+from cacheguard.stores.redis.client.router import BATCH, Router, all_or_raise
+from cacheguard.stores.watch import Events
 
 MAX_BYTES = 4_000_000  # about 25,000 keys
+FILTER = f"{OURS}filter:"
 _OVERHEAD = 120
 
 
-class Backlog:
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        # key -> (delete it whatever it holds, rather than only a loaded value; a serial number)
-        self._owed: dict[str, tuple[bool, int]] = {}
+class _Queued(NamedTuple):
+    any_value: bool  # delete the key whatever it holds, rather than only a loaded value
+    serial: int
+
+
+class Backlog(PerProcess):
+    def __init__(self, router: Router, events: Events) -> None:
+        self._router, self._events, self._ticker = router, events, Ticker("backlog", 0.2, self._tick)
+        self.keys: dict[str, _Queued] = {}
         self._size = self._serial = 0
         self.everything = 0  # not 0: every loaded value must go
         self.active = False
+        super().__init__()
 
-    def for_child(self) -> "Backlog":
-        """A forked child must not read the old values either. But only its parent may delete plain ones."""
-        inherited = Backlog()
-        inherited.owe(list(self._owed), certain=False)
-        if self.everything:
-            inherited.owe_everything()
-        return inherited
+    def _start_afresh(self) -> None:
+        self._lock, self._sending = threading.RLock(), Semaphore(1)
+        # A forked child must not read the old values either. But only its parent may delete plain ones.
+        self.keys = {key: queued._replace(any_value=key.startswith(OURS)) for key, queued in self.keys.items()}
 
-    def owe(self, keys: Iterable[str], certain: bool) -> None:
+    def queue(self, keys: Iterable[str] | None, any_value: bool = False) -> None:
+        """None stands for every loaded value."""
         with self._lock:
-            for key in keys:
-                self._serial += 1
-                self.active = True
-                if key in self._owed:
-                    self._owed[key] = (certain or self._owed[key][0], self._serial)
-                elif self._size < MAX_BYTES:
-                    self._owed[key] = (certain or key.startswith(OURS), self._serial)
-                    self._size += len(key) + _OVERHEAD
-                else:
-                    self.everything = self._serial
+            self._serial, self.active = self._serial + 1, True
+            for key in keys or ():
+                before = self.keys.get(key)
+                if not before and self._size >= MAX_BYTES:
+                    keys = None
+                    break
+                self.keys[key] = _Queued(
+                    any_value or key.startswith(OURS) or bool(before and before.any_value), self._serial
+                )
+                self._size += 0 if before else len(key) + _OVERHEAD
+            self.everything = self._serial if keys is None else self.everything
+            at_exit.add(self.close)
+        self._ticker.start()
 
-    def owe_everything(self) -> None:
-        with self._lock:
-            self._serial += 1
-            self.everything, self.active = self._serial, True
+    async def send_before(self, io: IO, keys: Sequence[str], timeout: float | None) -> None:
+        self._ticker.start()
+        # One that only drops loaded values can do a plain call no harm.
+        if due := [key for key in keys if (queued := self.keys.get(key)) and (queued.any_value or timeout)]:
+            for key in due:
+                self._router.topology.primary(key).check(timeout)
+            await self._send(io, due, timeout)
 
-    def owed(self, keys: Iterable[str] | None = None) -> dict[str, tuple[bool, int]]:
-        with self._lock:
-            return dict(self._owed) if keys is None else {key: debt for key in keys if (debt := self._owed.get(key))}
+    def send_all(self) -> None:
+        keys = [key for key in list(self.keys) if not self._router.is_down(key)]
+        for start in range(0, len(keys), BATCH):
+            with contextlib.suppress(redis.RedisError):
+                run(self._send(SYNC, keys[start : start + BATCH], GUARDED_TIMEOUT))
 
-    def paid(self, debts: dict[str, tuple[bool, int]], everything: int = 0) -> None:
-        """A debt that was renewed while we paid it stays."""
+    def close(self) -> None:
+        """The process or the guard ends. One last try, and then the truth."""
+        self._ticker.stop()
+        at_exit.discard(self.close)
+        if self.active:
+            self._router.recheck_now()
+            self.send_all()
+        if self.active:
+            log.error(
+                "This process ends with %s invalidations that Redis never got. Unless Redis restarts or fails over, "
+                "old values may be served until they expire.",
+                "many" if self.everything else len(self.keys),
+            )
+
+    async def _send(self, io: IO, keys: Sequence[str], timeout: float | None) -> None:
+        # One sender at a time: a second, late DEL could delete what was written after the first.
+        ticket = object()
+        try:
+            try:
+                if not self._sending.enter(ticket) and not await self._sending.wait(io, ticket, GUARDED_TIMEOUT):
+                    raise not_sent(redis.TimeoutError("Redis is still being told of earlier invalidations."))
+                due = {key: queued for key in keys if (queued := self.keys.get(key))}
+                work = [(key, erase(key) if queued.any_value else _drop_loaded(key)) for key, queued in due.items()]
+                results = await self._router.try_each(io, work, timeout, True)
+                self._sent({key: due[key] for key, result in zip(due, results, strict=True) if type(result) is list})
+                all_or_raise(results)
+            finally:
+                self._sending.leave(ticket)
+        except BaseException:
+            self._sending.leave(ticket)  # again, in case a signal handler raised in the middle of that
+            raise
+
+    def _sent(self, keys: Mapping[str, _Queued], everything: int = 0) -> None:
+        """What was queued again meanwhile stays."""
+        for key in keys:
+            self._router.forget(watched_key(key))
         with self._lock:
-            for key, debt in debts.items():
-                if key in self._owed and self._owed[key] == debt:
-                    del self._owed[key]
+            for key, queued in keys.items():
+                if key in self.keys and self.keys[key] == queued:
+                    del self.keys[key]
                     self._size -= len(key) + _OVERHEAD
-            if self.everything == everything:
-                self.everything = 0
-            self.active = self.everything != 0 or self._owed != {}
+            self.everything = 0 if self.everything == everything else self.everything
+            self.active = self.everything != 0 or self.keys != {}
+            if not self.active:
+                at_exit.discard(self.close)
+
+    def _tick(self) -> None:
+        self.send_all()
+        if self.everything and all(self._router.servers().values()):
+            with contextlib.suppress(redis.RedisError):
+                run(self._drop_everything(self.everything))
+
+    async def _drop_everything(self, serial: int) -> None:
+        # Leases first, or a load could store an old value behind the scan.
+        for prefix in (f"{LEASE}[{{=#]", f"{META}[{{=#]", f"{OURS}tag:", FILTER):
+            async for found in self._router.scan_batches(SYNC, f"{prefix}*"):
+                work = [
+                    (route_of(name), _drop_loaded(owner(name)) if is_companion(name) else erase(name)) for name in found
+                ]
+                # Another site's keys in the same database may be beyond our rights.
+                results = await self._router.try_each(SYNC, work, None, True)
+                all_or_raise([result for result in results if not isinstance(result, NoPermissionError)])
+        self._events.on_flush()
+        self._sent({}, serial)
+        log.warning("Redis missed more invalidations than could be kept, so every loaded value was dropped.")
+
+
+def erase(key: str) -> list[Command]:
+    """Delete a key. The replies: 1 if there was a lease, 1 if there was a value, and one of no interest.
+
+    The lease goes first, or its holder could store between the commands.
+    """
+    if key.startswith(OURS):
+        return (
+            [("PING",), ("DEL", key), ("DEL", watched_key(key))]
+            if key.startswith(FILTER)
+            else [("PING",), ("DEL", key)]
+        )
+    suffix = companion_suffix(key)
+    return [("DEL", LEASE + suffix), ("DEL", key), ("DEL", META + suffix)]
+
+
+def watched_key(key: str) -> str:
+    return f"{key}:stamp" if key.startswith(FILTER) else key
+
+
+def _drop_loaded(key: str) -> list[Command]:
+    suffix = companion_suffix(key)
+    return [("EVALSHA", scripts.DROP_LOADED, "3", key, META + suffix, LEASE + suffix)]

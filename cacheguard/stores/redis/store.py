@@ -6,52 +6,77 @@ the writer behind the readers that it must notify: they have the notice before t
 
 import contextlib
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import redis
 
-from ...entry import Found
-from ...errors import StoreDown
-from ...keys import FENCE, LEASE, META, OURS, companion_suffix, decode_key, glob_regex, is_companion, owner
-from ...local import Watch
-from ...process import new_token, unforked
-from ...threads import Quiet
-from ...waiting import IO, SYNC, run
-from ..base import FILTER_LOG, FILTER_LOG_WHILE_BUILDING, LINGER_MS, Ending, FilterState, Mode, Store
-from . import scripts
-from .line import Command
-from .node import GUARDED_TIMEOUT
-from .router import Router, Work, erase, may_have_run
-from .topology import Topology
+from cacheguard.errors import StoreDown
+from cacheguard.runtime.io import IO, SYNC, run
+from cacheguard.runtime.process import new_token, unforked
+from cacheguard.runtime.threads import ThrottledLog
+from cacheguard.stores.base import FILTER_LOG, FILTER_LOG_WHILE_BUILDING, LINGER_MS, Ending, FilterState, Mode, Store
+from cacheguard.stores.entry import Found
+from cacheguard.stores.keys import FENCE, LEASE, META, OURS, companion_suffix, decode_key, glob_regex, owner, route_of
+from cacheguard.stores.redis import scripts
+from cacheguard.stores.redis.backlog import Backlog, erase, watched_key
+from cacheguard.stores.redis.client.connection import Command
+from cacheguard.stores.redis.client.node import GUARDED_TIMEOUT
+from cacheguard.stores.redis.client.router import Router, Work, may_have_run
+from cacheguard.stores.redis.client.topology import Topology
+from cacheguard.stores.watch import Events, Watch
 
 _PING = ("PING",)
-# A large value gets more time on top of the guarded timeout: the last 8 MB may wait in buffers, on a slow link.
+# A large value gets more time on top of the guarded timeout: the last 8 MB may wait in buffers, on a slow tracker.
 _BUFFERED, _BYTES_A_SECOND = 8e6, 2e6
 _CHUNK = 1 << 20
 
 
-class RedisStore(Router, Store):
+class RedisStore(Store):
     def __init__(self, topology: Topology) -> None:
-        super().__init__(topology)
-        self._quiet = Quiet()
+        self.topology, self.events, self._log = topology, Events(), ThrottledLog()
+        self.router = Router(topology, self.events)
+        self.backlog = Backlog(self.router, self.events)
+        self.router.on_back = self.backlog.send_all
+
+    def is_settling(self) -> bool:
+        return bool(self.router.settling_until)
+
+    def servers(self) -> dict[str, bool]:
+        return self.router.servers()
+
+    def close(self) -> None:
+        self.backlog.close()
+        self.router.close()
+
+    @contextlib.contextmanager
+    def under_breaker(self, key: str) -> Iterator[None]:
+        """For a plain call that another client makes."""
+        run(self._prepare(SYNC, (key,), None))
+        node = self.topology.primary(key)
+        node.check(None)
+        try:
+            yield
+        except redis.TimeoutError as error:
+            node.trip(error, node.timeout)
+            raise
 
     async def get(self, io: IO, key: str) -> bytes | None:
-        if self._unprepared or self.backlog.active or not unforked[0]:
-            await self.prepare(io, (key,), None)
+        if self.router.undiscovered or self.backlog.active or not unforked[0]:
+            await self._prepare(io, (key,), None)
         node, commands = self.topology.reader(key), (("GET", key),)
         replies = await node.call(io, commands, None, True)
         if isinstance(replies[0], Exception):
-            await self.follow(io, node, commands, replies, None)
+            await self.router.follow(io, node, commands, replies, None)
         return replies[0]
 
     async def get_many(self, io: IO, keys: Sequence[str]) -> list[bytes | None]:
         if self.topology.sharded or not keys:
-            return [data for (data,) in await self.call_each(io, [(key, [("GET", key)]) for key in keys], None, True)]
-        if self._unprepared or self.backlog.active or not unforked[0]:
-            await self.prepare(io, keys, None)
+            return [data for (data,) in await self._call_each(io, [(key, [("GET", key)]) for key in keys], None, True)]
+        if self.router.undiscovered or self.backlog.active or not unforked[0]:
+            await self._prepare(io, keys, None)
         node, commands = self.topology.reader(""), (("MGET", *keys),)
-        return (await self.follow(io, node, commands, await node.call(io, commands, None, True), None))[0]
+        return (await self.router.follow(io, node, commands, await node.call(io, commands, None, True), None))[0]
 
     async def set(self, io: IO, key: str, data: bytes, ms: int | None, only: str = "") -> bool:
         command: Command = ("SET", key, data) if ms is None else ("SET", key, data, "PX", str(ms))
@@ -81,26 +106,26 @@ class RedisStore(Router, Store):
         await self._write_each(io, [(key, [_revoke(key), _PING]) for key in keys], None, deletes=False)
 
     async def ttl(self, io: IO, key: str) -> int:
-        return (await self.call(io, key, [("PTTL", key)], None, True))[0]
+        return (await self._call(io, key, [("PTTL", key)], None, True))[0]
 
     async def scan(self, io: IO, glob: str) -> list[str]:
-        found = {key: None async for batch in self.scan_batches(io, glob) for key in batch}
+        found = {key: None async for batch in self.router.scan_batches(io, glob) for key in batch}
         return [key for key in found if not key.startswith(OURS)]
 
-    async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], Any] | None = None) -> int:
+    async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], object] = bool) -> int:
         matches, deleted = glob_regex(glob).fullmatch, 0
         try:
             # Leases first, or a load could store an old value behind the scan.
-            async for batch in self.scan_batches(io, f"{OURS}[lm][{{=#]*{glob}*"):
-                keys = [key for key in {*map(owner, batch)} if matches(key) and (not accept or accept(key))]
+            async for batch in self.router.scan_batches(io, f"{OURS}[lm][{{=#]*{glob}*"):
+                keys = [key for key in {*map(owner, batch)} if matches(key) and (not key or accept(key))]
                 deleted += await self.delete(io, keys)
-            async for batch in self.scan_batches(io, glob):
-                keys = [key for key in batch if not key.startswith(OURS) and (not accept or accept(key))]
+            async for batch in self.router.scan_batches(io, glob):
+                keys = [key for key in batch if not key.startswith(OURS) and (not key or accept(key))]
                 deleted += await self.delete(io, keys)
         except redis.RedisError as error:
             if not isinstance(error, redis.ResponseError) or not all(self.servers().values()):
-                self.owe(None)
-                self.on_flush()
+                self.backlog.queue(None)
+                self.events.on_flush()
             raise
         return deleted
 
@@ -111,19 +136,21 @@ class RedisStore(Router, Store):
         keys = (key, META + suffix, LEASE + suffix, FENCE + suffix)
         commands: list[Command] = [("EVALSHA", scripts.READ, "4", *keys, mode, token, str(ms + LINGER_MS), over)]
         try:
-            if self._unprepared or not unforked[0]:
-                await self.prepare(io, (), GUARDED_TIMEOUT)
-            link = self.topology.primary(key).link
-            if not link.trusted_until:  # behind a proxy it never is, and the server can change under any connection
-                link.start()
+            if self.router.undiscovered or self.backlog.active or not unforked[0]:
+                await self._prepare(io, (key,), GUARDED_TIMEOUT)
+            node = self.topology.primary(key)
+            if not node.tracker.trusted_until:  # behind a proxy it never is, and the server can change at any time
+                node.tracker.start()
                 commands.append(("EVALSHA", scripts.EPOCH, "1", key))
             # Not repeated: a first try that arrived late could grant the same token again, after its invalidation.
-            reply, *asked = await self.call(io, key, commands, GUARDED_TIMEOUT)
-            if self.topology.fails_over:  # another server may have answered
-                link = self.topology.primary(key).link
+            replies = await node.call(io, commands, GUARDED_TIMEOUT)
+            if isinstance(replies[0], Exception) or isinstance(replies[-1], Exception):
+                await self.router.follow(io, node, commands, replies, GUARDED_TIMEOUT)
+                node = self.topology.primary(key)  # another server may have answered
         except redis.RedisError as error:
             raise self._down(error, key) from None
-        epoch = asked[0] if asked else link.epoch() or (await self.epochs(io, [key]))[0]
+        reply = replies[0]
+        epoch = replies[1] if len(replies) > 1 else node.tracker.epoch() or (await self.epochs(io, [key]))[0]
         if reply == 1:
             return Found(None, -2, None, None, 0, True, 0, epoch)
         return Found._make((*reply, False, 0, epoch) if len(reply) == 5 else (*reply, epoch))
@@ -135,12 +162,12 @@ class RedisStore(Router, Store):
         keys = (key, META + suffix, LEASE + suffix)
         command = ("EVALSHA", scripts.END, "3", *keys, token, how, data, str(ms or ""), meta)
         try:
-            return bool((await self.call(io, key, (_PING, command), _timeout_for(data)))[-1])
+            return bool((await self._call(io, key, (_PING, command), _timeout_for(data)))[-1])
         except redis.RedisError as error:
             raise self._down(error, key) from None
         finally:
             if how != "release":
-                self.forget(key)
+                self.router.forget(key)
 
     async def renew(self, io: IO, key: str, token: bytes, ms: int) -> bool:
         command = ("EVALSHA", scripts.RENEW, "2", key, LEASE + companion_suffix(key), token, str(ms + LINGER_MS))
@@ -154,22 +181,21 @@ class RedisStore(Router, Store):
                     commands.append(("SET", FENCE + companion_suffix(key), "1", "PX", str(fence_ms)))
             await self._write_each(io, work, GUARDED_TIMEOUT, deletes=True)
         except BaseException as error:
-            self.owe(keys, certain=True)
+            self.backlog.queue(keys, any_value=True)
             if not isinstance(error, redis.RedisError):
                 raise
             self._down(error, keys[0])
 
     def watch(self, key: str, expected: bytes | None, shared: bool = False) -> Watch | None:
         try:
-            # A companion is routed by its owner, as it is when written.
-            node = self.topology.primary(owner(key) if is_companion(key) else key)
+            node = self.topology.primary(route_of(key))
         except redis.RedisError:
             return None
-        return None if node.outage or self.backlog.everything else node.link.watch(key, expected, shared)
+        return None if node.outage or self.backlog.everything else node.tracker.watch(key, expected, shared)
 
     def wakes(self, key: str) -> bool:
         with contextlib.suppress(redis.RedisError):
-            return self.topology.primary(key).link.listen()
+            return self.topology.primary(key).tracker.listen()
         return False
 
     async def recall(self, io: IO, keys: Sequence[str]) -> list[bytes | None]:
@@ -197,7 +223,7 @@ class RedisStore(Router, Store):
 
     async def epochs(self, io: IO, keys: Sequence[str]) -> list[bytes]:
         with contextlib.suppress(redis.RedisError):
-            if all(known := [self.topology.primary(key).link.epoch() for key in keys]):
+            if all(known := [self.topology.primary(key).tracker.epoch() for key in keys]):
                 return known
         for key in keys:
             self.wakes(key)
@@ -236,7 +262,7 @@ class RedisStore(Router, Store):
         try:
             return bool(await self._filter(io, key, "add", generation, top, *logs, len(members), *members, *bits))
         finally:
-            self.forget(key)
+            self.router.forget(watched_key(key))
 
     async def filter_begin(self, io: IO, key: str, generation: str) -> int:
         return await self._filter(io, key, "begin", generation)
@@ -250,55 +276,63 @@ class RedisStore(Router, Store):
         try:
             return await self._filter(io, key, "swap", *fields, position, *bits)
         finally:
-            self.forget(key)
+            self.router.forget(watched_key(key))
 
-    def age(self, ms: int) -> None:
-        async def age() -> None:
-            for key in {key async for batch in self.scan_batches(SYNC, "*") for key in batch}:
-                route = owner(key) if is_companion(key) else key
-                await self.call(SYNC, route, [("EVALSHA", scripts.AGE, "1", key, str(ms))])
+    async def _prepare(self, io: IO, keys: Sequence[str], timeout: float | None) -> None:
+        await self.router.discover(io)
+        if self.backlog.active:
+            await self.backlog.send_before(io, keys, timeout)
 
-        with contextlib.suppress(redis.RedisError):  # a test of an outage
-            run(age())
+    async def _call(
+        self, io: IO, key: str, commands: Sequence[Command], timeout: float | None = None, repeatable: bool = False
+    ) -> list[Any]:
+        """Run commands on the server that holds `key`. Without a timeout, the user's own applies."""
+        if self.router.undiscovered or self.backlog.active or not unforked[0]:
+            await self._prepare(io, (key,), timeout)
+        node = self.topology.primary(key)
+        replies = await node.call(io, commands, timeout, repeatable)
+        for reply in replies:
+            if isinstance(reply, Exception):
+                return await self.router.follow(io, node, commands, replies, timeout)
+        return replies
 
-    async def forget_bookkeeping(self, io: IO) -> None:
-        async for batch in self.scan_batches(io, f"{OURS}*"):
-            keys = [key for key in batch if not is_companion(key)]
-            await self.call_each(io, [(key, [("DEL", key)]) for key in keys])
+    async def _call_each(
+        self, io: IO, work: Work, timeout: float | None = None, repeat: bool = False
+    ) -> list[list[Any]]:
+        await self._prepare(io, [key for key, _ in work], timeout)
+        return await self.router.call_each(io, work, timeout, repeat)
 
     async def _write(self, io: IO, key: str, command: Command, replaces: bool = False) -> Any:
         revoke = _revoke(key) if replaces else ("DEL", LEASE + companion_suffix(key))
         try:
-            revoked, reply = await self.call(io, key, (revoke, command))
+            revoked, reply = await self._call(io, key, (revoke, command))
         except BaseException:
             if replaces:
-                self.owe((key,), certain=False)
+                self.backlog.queue((key,), any_value=False)
             raise
         finally:
-            self.forget(key)
+            self.router.forget(key)
         if revoked:
             await self._wake(io, [key])
         return reply
 
-    async def _write_each(
-        self, io: IO, work: Sequence[tuple[str, Sequence[Command]]], timeout: float | None, deletes: bool
-    ) -> int:
+    async def _write_each(self, io: IO, work: Work, timeout: float | None, deletes: bool) -> int:
         """The first command for each key revokes its lease. Returns how many of the second ones answered 1."""
         if not work:
             return 0
         first, commands = work[0]
         try:
             if len(work) == 1:  # the usual case, without the sorting by server
-                results = [await self.call(io, first, [_PING, *commands], timeout, bool(timeout))]
+                results = [await self._call(io, first, [_PING, *commands], timeout, bool(timeout))]
             else:
-                results = await self.call_each(io, [(first, [_PING, *commands]), *work[1:]], timeout, bool(timeout))
+                results = await self._call_each(io, [(first, [_PING, *commands]), *work[1:]], timeout, bool(timeout))
         except BaseException as error:
             # A delete that may have run must not run again on plain state: by then a lock may be somebody else's.
-            self.owe([key for key, _ in work], certain=deletes and not may_have_run(error))
+            self.backlog.queue([key for key, _ in work], any_value=deletes and not may_have_run(error))
             raise
         finally:
             for key, _ in work:
-                self.forget(key)
+                self.router.forget(watched_key(key))
         del results[0][0]
         revoked, done = [], 0
         for (key, _), replies in zip(work, results, strict=True):
@@ -311,19 +345,19 @@ class RedisStore(Router, Store):
 
     async def _wake(self, io: IO, keys: list[str]) -> None:
         for key in keys:
-            self.on_wake(key)
+            self.events.on_wake(key)
         with contextlib.suppress(redis.RedisError):  # waiters look again when the lease would have lapsed
-            await self.call_each(io, [(key, [("EVALSHA", scripts.WAKE, "1", key)]) for key in keys], GUARDED_TIMEOUT)
+            await self._call_each(io, [(key, [("EVALSHA", scripts.WAKE, "1", key)]) for key in keys], GUARDED_TIMEOUT)
 
     async def _guarded(self, io: IO, key: str, command: Command, data: bytes = b"") -> Any:
         try:
-            return (await self.call(io, key, (command,), _timeout_for(data)))[0]
+            return (await self._call(io, key, (command,), _timeout_for(data)))[0]
         except redis.RedisError as error:
             raise self._down(error, key) from None
 
     async def _guarded_each(self, io: IO, work: Sequence[tuple[str, Command]], repeatable: bool = True) -> list[Any]:
         try:
-            results = await self.call_each(io, [(key, (each,)) for key, each in work], GUARDED_TIMEOUT, repeatable)
+            results = await self._call_each(io, [(key, (each,)) for key, each in work], GUARDED_TIMEOUT, repeatable)
         except redis.RedisError as error:
             raise self._down(error, work[0][0]) from None
         return [reply for (reply,) in results]
@@ -333,18 +367,16 @@ class RedisStore(Router, Store):
         texts = [str(each) if isinstance(each, int) else each for each in args]
         try:
             commands = (_PING, ("EVALSHA", scripts.FILTER, "5", *keys, *texts))
-            return (await self.call(io, key, commands, GUARDED_TIMEOUT + len(args) / 1e5))[1]
+            return (await self._call(io, key, commands, GUARDED_TIMEOUT + len(args) / 1e5))[1]
         except redis.RedisError as error:
             raise self._down(error, key) from None
 
     def _down(self, error: redis.RedisError, key: str) -> StoreDown:
-        outage = True
-        with contextlib.suppress(redis.RedisError):
-            outage = bool(self.topology.primary(key).outage)
+        outage = self.router.is_down(key)
         if isinstance(error, redis.OutOfMemoryError) or "OOM " in str(error):
-            self._quiet.warn("full", "Redis is full, so loaded values are not stored: %s", error)
+            self._log.warn("full", "Redis is full, so loaded values are not stored: %s", error)
         elif isinstance(error, redis.ResponseError) and not outage:
-            self._quiet.warn(type(error).__name__, "Redis refused a guarded operation: %s", error)
+            self._log.warn(type(error).__name__, "Redis refused a guarded operation: %s", error)
         sent = may_have_run(error)
         broken = sent and not outage and isinstance(error, redis.ConnectionError)
         return StoreDown(str(error), outage=outage, sent=sent, broken=broken)

@@ -7,7 +7,7 @@ from django.core.management.base import BaseCommand, CommandError
 
 from cacheguard.adapter import commands
 
-from ...shared import guard_of
+from ...shared import site_of
 
 
 class Command(BaseCommand):
@@ -21,9 +21,8 @@ class Command(BaseCommand):
 
     def handle(self, *args: Any, **options: Any) -> None:
         try:
-            guard = guard_of(options["alias"])
+            site = site_of(options["alias"])
         except ImproperlyConfigured as error:
             raise CommandError(error, returncode=2) from None
-        guard.reader.host.view_names()  # imports the views, and so registers the functions that they use
-        if status := commands().run_command(guard, options, options.get("stdout") or sys.stdout):
+        if status := site.run_command(options, options.get("stdout") or sys.stdout):
             raise SystemExit(status)

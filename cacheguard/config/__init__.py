@@ -1,0 +1,1 @@
+"""Policies, the rules that pick one, settings, codecs, and arguments as text."""

@@ -1,0 +1,1 @@
+"""Keeps requests for what does not exist away from the source: argument checks and Bloom filters."""

@@ -1,0 +1,43 @@
+"""The read path's first step: a request's arguments go through their checks and filters."""
+
+from collections.abc import Sequence
+
+from cacheguard.config import settings
+from cacheguard.filters.filter import Filter
+from cacheguard.read.request import Request
+from cacheguard.runtime.io import IO
+
+Doubt = tuple[Filter, object]  # a denial that the source is to check
+
+
+class Filters:
+    def __init__(self) -> None:
+        self.by_name: dict[str, Filter] = {}
+
+    def named(self, name: str) -> Filter:
+        if name not in self.by_name:
+            raise settings.unknown("filter", name, self.by_name)
+        return self.by_name[name]
+
+    async def check(self, io: IO, request: Request) -> list[Doubt] | None:
+        counts, doubts = request.source.counts, []
+        for policy, arguments in request.checks:
+            for name, check in policy.validate.items():
+                if name in arguments and not check(arguments[name]):
+                    counts.invalid += 1
+                    return None
+            for name, filter_name in policy.filters.items():
+                known, member = self.named(filter_name), arguments.get(name)
+                if member is not None and not await known.may_contain(io, member):
+                    if not await known.may_check(io):
+                        counts.denied += 1
+                        return None
+                    doubts.append((known, member))
+        return doubts
+
+    async def correct(self, io: IO, request: Request, doubts: Sequence[Doubt], value: object) -> None:
+        """The source gave a value all the same. An empty list or a False is no proof that the thing exists."""
+        if not isinstance(value, bool | int | str | list | tuple | dict | set) or value:
+            for known, member in doubts:
+                request.source.counts.filter_errors += 1
+                await known.found_unknown(io, member)

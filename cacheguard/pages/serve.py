@@ -1,0 +1,207 @@
+"""Serves a request from the cache, or has its view render it.
+
+A page's key covers the URL and what the policy declares. What its render read beyond that is recorded in the page.
+A request that disagrees on those reads moves on to a second key, made of its own values of them, and so on.
+"""
+
+import math
+from collections.abc import Iterable
+from contextvars import ContextVar
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from cacheguard.config import settings
+from cacheguard.config.codecs import Codec, Signed
+from cacheguard.config.policies import Declaration
+from cacheguard.config.policy import Policy
+from cacheguard.errors import TooManyMisses, Unavailable
+from cacheguard.pages.internal import INTERNAL, InternalRequest
+from cacheguard.pages.page import FORMAT, Page, PageCodec, agreement, cache_status, kept_query, not_modified
+from cacheguard.pages.render import CachedView, Render
+from cacheguard.pages.visit import Visit
+from cacheguard.read.engine import Engine
+from cacheguard.read.request import MISS, Result, Unshared
+from cacheguard.runtime.io import IO, SYNC, run
+from cacheguard.stores.keys import digest
+
+_MAX_DEPTH = 4
+_HIT = cache_status("hit")
+_UNSTORED = "fwd=uri-miss; stored=?0"
+_serving = ContextVar("cacheguard.serving", default=False)  # a view inside a cached view is part of that page
+
+
+class Pages:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._local = engine, engine.local.get
+        signed = getattr(engine.codec, "signed", engine.codec)
+        self._codec: Codec = signed.around(PageCodec()) if isinstance(signed, Signed) else PageCodec()
+        self._views: dict[tuple[str, Declaration | None], CachedView | None] = {}
+
+    def view(self, name: str, declaration: Declaration | None = None) -> CachedView | None:
+        """None if this call of the view is not to be cached."""
+        if _serving.get():
+            return None
+        try:
+            return self._views[name, declaration]
+        except KeyError:
+            policy, origin = self._engine.policies.for_view(name, declaration)
+        view = None
+        if policy and self._engine.host.caches:  # a view's own 404 is a page, not a remembered exception
+            view = CachedView(
+                name, self._engine.resolver.source(name, policy)._replace(codec=self._codec, missing=()), origin
+            )
+        if len(self._views) > 10_000:
+            self._views.clear()
+        self._views[name, declaration] = view
+        return view
+
+    def unmatched_rules(self) -> list[str]:
+        names = self._engine.host.view_names()
+        unmatched = [rule.glob for rule in self._engine.policies.views if not any(map(rule.regex.fullmatch, names))]
+        return [f"VIEWS matches no view: {settings.unknown('view', glob, names)}" for glob in unmatched]
+
+    def purge(self, urls: Iterable[str] = (), views: Iterable[str] = ()) -> None:
+        run(self._engine.invalidate_tags(SYNC, list(map(_path_of, urls)), "path"))
+        run(self._engine.invalidate_tags(SYNC, views, "view"))
+
+    async def serve(self, io: IO, view: CachedView, visit: Visit) -> Any:
+        policy, environ = view.policy, visit.environ
+        internal: InternalRequest | None = environ.get(INTERNAL)
+        if internal:
+            internal.source, internal.origin = view.source, view.origin
+        user = await visit.user(io) if policy.scope == "user" and visit.method in ("GET", "HEAD") else None
+        if reason := _why_around(policy, visit, user) or await visit.obstacle(io, policy.scope):
+            return await self._around(io, view, visit, reason)
+        query = kept_query(visit.query, policy.vary) if view.trims_query else visit.query
+        try:
+            declared = [visit.value(name) for name in view.declared]
+            identity = (visit.method, visit.scheme, visit.host, visit.path, query, visit.context(), policy.scope, user)
+        except TypeError:
+            return await self._around(io, view, visit, "takes an argument that cannot be part of a key")
+        variant = digest(repr((FORMAT, identity, declared, visit.identity)))
+        key = first_key = self._engine.make_key(f"page:{view.name}:{visit.path[:100]}:{variant}")
+
+        for _ in range(_MAX_DEPTH):
+            status, page = _HIT, MISS if internal else self._local(key, policy.audience)
+            if page is MISS:
+                render, outer = Render(self._engine.host, view, visit, first_key, query), _serving.set(True)
+                try:
+                    found = await (self._capture if internal and internal.capture else self._read)(
+                        io, key, render, internal
+                    )
+                finally:
+                    _serving.reset(outer)
+                if type(found) is not Result:
+                    return found
+                page, status = found.value, _status(found)
+            if page.reads:
+                try:
+                    agreed = agreement(await visit.values(io, page.reads))
+                except TypeError:
+                    break
+                if agreed != page.agreed:
+                    key = f"{first_key}:{digest(repr((key, page.reads, agreed)))}"
+                    continue
+            if "HTTP_IF_NONE_MATCH" in environ and visit.may_answer_304:
+                page = not_modified(page, environ["HTTP_IF_NONE_MATCH"]) or page
+            return visit.respond(page, status)
+        return await self._around(io, view, visit, "varies too much")
+
+    async def _read(self, io: IO, key: str, render: Render, internal: InternalRequest | None) -> Any:
+        """A Result with a stored page, or else the finished response."""
+        visit, engine, resolver = render.visit, self._engine, self._engine.resolver
+        tags = (resolver.tag_key(render.view.name, "view"), resolver.tag_key(visit.path, "path"))
+        request = resolver.page_request(key, render.view.source, render, visit.arguments, tags, render.url)
+        try:
+            if internal:
+                internal.result = result = await engine.warm(io, request, internal.lead)
+            else:
+                result = await engine.read(io, request)
+        except Unshared:
+            if internal:
+                internal.reason, internal.error = render.reason, render.view_error
+            return render.own_response(cache_status(_UNSTORED, render.reason))
+        except Exception as error:
+            if internal:
+                internal.error = error
+            if not isinstance(error, Unavailable):
+                raise
+            return visit.respond(refusal_page(error), cache_status(_UNSTORED, "refused"))
+        if result.outcome == "fallback":
+            return visit.label(
+                result.value, [("Cache-Control", "no-store"), ("Cache-Status", cache_status(_UNSTORED, "fallback"))]
+            )
+        if result.outcome != "miss":
+            return result
+        if visit.may_answer_304 and (short := not_modified(result.value, visit.environ.get("HTTP_IF_NONE_MATCH", ""))):
+            return visit.respond(short, _status(result))
+        return render.own_response(_status(result), result.value)
+
+    async def _capture(self, io: IO, key: str, render: Render, internal: InternalRequest | None) -> Any:
+        assert internal
+        internal.key, internal.agreed = key, agreement(await render.visit.values(io, internal.compare))
+        try:
+            internal.page = await render.call(io)
+        except Unshared:
+            internal.reason, internal.error = render.reason, render.view_error
+        except Exception as error:
+            internal.error = error
+            raise
+        return render.own_response(cache_status("fwd=request"))
+
+    async def _around(self, io: IO, view: CachedView, visit: Visit, reason: str) -> Any:
+        view.source.counts.bypassed += 1
+        if internal := visit.environ.get(INTERNAL):
+            internal.reason = reason
+        status, outer = (
+            cache_status("fwd=method") if reason == "method" else cache_status("fwd=bypass", reason),
+            _serving.set(True),
+        )
+        try:
+            return visit.label(await visit.call_view(io), [("Cache-Status", status)])
+        finally:
+            _serving.reset(outer)
+
+
+def _path_of(url: str) -> str:
+    parts = urlsplit(url.strip())
+    if not parts.path.startswith("/") and not parts.netloc:
+        raise ValueError(f"{url!r} is neither a URL nor a path that starts with a slash.")
+    return unquote(parts.path) or "/"
+
+
+def _why_around(policy: Policy, visit: Visit, user: str | None) -> str | None:
+    environ = visit.environ
+    if visit.method != "GET" and visit.method != "HEAD":
+        return "method"
+    if "HTTP_RANGE" in environ:
+        return "has a Range"
+    if environ.get("CONTENT_LENGTH", "") not in ("", "0") or "HTTP_TRANSFER_ENCODING" in environ:
+        return "has a body"
+    if user is None and ("HTTP_AUTHORIZATION" in environ or environ.get("REMOTE_USER")):
+        return "has credentials"
+    if policy.scope == "user" and visit.has_inner_decorator():
+        return "has a decorator inside the cache"
+    if policy.scope == "anonymous" and visit.is_identified():
+        return "has a session or a user"
+    return None
+
+
+def _status(result: Result) -> str:
+    if result.outcome == "stale":
+        return cache_status(f"hit; ttl={math.floor(result.fresh_for)}", "stale")
+    if result.outcome != "miss":
+        return {"collapsed": cache_status("fwd=uri-miss; collapsed"), "denied": cache_status("hit", "denied")}.get(
+            result.outcome, _HIT
+        )
+    forwarded = f"fwd={'stale' if result.replaced else 'uri-miss'}"
+    reason = "is a filter denial under check" if result.doubted else "was invalidated or not taken by the store"
+    return cache_status(f"{forwarded}; stored") if result.stored else cache_status(f"{forwarded}; stored=?0", reason)
+
+
+def refusal_page(error: Unavailable) -> Page:
+    """The reason stays out of it: it names internals."""
+    body = b"Too many requests.\n" if isinstance(error, TooManyMisses) else b"Temporarily unavailable.\n"
+    retry = str(max(math.ceil(error.retry_after), 1))
+    headers = (("Content-Type", "text/plain; charset=utf-8"), ("Retry-After", retry), ("Cache-Control", "no-store"))
+    return Page(error.status, headers, body)

@@ -1,0 +1,1 @@
+"""The one read path (path.py), and its parts."""

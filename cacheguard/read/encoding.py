@@ -1,0 +1,92 @@
+"""Turns what a load gave into an entry, and back. Every caller decodes an object of its own."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from cacheguard.config.codecs import Codec
+from cacheguard.errors import SerializationError
+from cacheguard.read.request import Source
+from cacheguard.read.variants import Redirect
+from cacheguard.runtime.interruptions import reraise_interruption
+from cacheguard.stores.entry import Entry
+
+MAX_VALUE = 64 * 2**20
+
+
+class Held(NamedTuple):
+    """An entry in a caller's hands."""
+
+    entry: Entry
+    value: Any
+    read_at: float
+
+
+def encode(source: Source, value: Any, raises: bool = False) -> tuple[Entry, Any]:
+    """The stored form, and the value as every later caller will get it."""
+    if type(value) is Redirect:
+        return Entry(value.to_bytes(), 0.0, raises=True), value
+    try:
+        data = _dump_exception(value, source.codec) if raises else source.codec.dumps(value)
+        if len(data) <= MAX_VALUE:
+            return Entry(data, 0.0, raises=raises), value if raises else source.codec.loads(data)
+    except Exception as error:
+        reraise_interruption(error)
+        raise SerializationError(f"The {type(value).__name__} from {source.name} cannot be stored: {error}") from error
+    raise SerializationError(
+        f"The value from {source.name} is {len(data):,} bytes, over the limit of {MAX_VALUE:,}. "
+        "A long list can be stored with page_size."
+    )
+
+
+def decode(source: Source, entry: Entry) -> Any:
+    if not entry.raises:
+        return source.codec.loads(entry.data)
+    return Redirect.parse(entry.data) or load_exception(source, entry.data)
+
+
+def load_exception(source: Source, data: bytes) -> Exception:
+    """Only a class that the policy names, or a subclass, can come out of the store."""
+    name, args, state = source.codec.loads(data)
+    for kind in _with_subclasses(source.missing):
+        if _class_name(kind) == name:
+            return _rebuild(kind, args, state)
+    raise LookupError(f"{name} is not among the policy's 'not found' exceptions")
+
+
+def _dump_exception(error: Exception, codec: Codec) -> bytes:
+    name = _class_name(type(error))
+    try:
+        return codec.dumps([name, list(error.args), vars(error)])
+    except Exception as failure:
+        reraise_interruption(failure)
+        return codec.dumps([name, [str(error)], {}])
+
+
+def copy_exception(error: Exception) -> Exception:
+    """A twin for another caller to raise: raising one object in many threads tangles its traceback."""
+    try:
+        twin = _rebuild(type(error), error.args, vars(error))
+    except Exception as failure:
+        reraise_interruption(failure)
+        return error
+    twin.__cause__ = error.__cause__
+    return twin.with_traceback(error.__traceback__)
+
+
+def _rebuild(kind: type[Exception], args: Any, state: dict[str, Any]) -> Exception:
+    # The class's own __init__ may take other arguments than it left in `args`. Its built-in base takes those.
+    error = kind.__new__(kind, *args)
+    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
+    builtin.__init__(error, *args)
+    vars(error).update(state)
+    return error
+
+
+def _class_name(kind: type) -> str:
+    return f"{kind.__module__}.{kind.__qualname__}"
+
+
+def _with_subclasses(kinds: Any) -> Iterator[type[Exception]]:
+    for kind in kinds:
+        yield kind
+        yield from _with_subclasses(kind.__subclasses__())

@@ -1,0 +1,253 @@
+"""The local tier: copies of loaded values in this process's memory.
+
+A copy is served only while every key that it depends on is watched, and every tracker that watches them has applied the
+notices that have arrived and has a recent heartbeat.
+
+Scans are kept out twice. A key gets a copy only on its second recent read. A new copy then waits in a small trial
+queue, and joins the main queue only if it was hit there. "Not found" copies have a queue and a share of their own.
+"""
+
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from functools import partial
+from time import monotonic
+from typing import Any, cast
+
+from cacheguard.read.encoding import Held, load_exception
+from cacheguard.read.request import MISS, Request, Source
+from cacheguard.read.stamps import LONGEST_STAMP, REVISION
+from cacheguard.read.variants import REDIRECTED, Redirect
+from cacheguard.runtime.counters import Counters, Counts
+from cacheguard.runtime.host import Host
+from cacheguard.runtime.process import PerProcess, check_fork, unforked
+from cacheguard.stores.base import Store
+from cacheguard.stores.keys import LEASE, companion_suffix
+from cacheguard.stores.watch import Watch
+
+_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None), Redirect})
+_COPY_OVERHEAD = 720  # bytes: the Copy, its tuples and floats, and its places in the dicts
+_WATCH_OVERHEAD = 360
+_SEEN_OVERHEAD = 100
+
+
+class Copy:
+    __slots__ = (
+        "key", "data", "thaw", "size", "until", "life_end", "watches", "trackers", "tags", "audiences", "counts",
+        "missing", "url", "hits", "credit", "queue",
+    )  # fmt: skip
+
+    def __init__(self, request: Request, held: Held, watches: list[Watch], hot: bool) -> None:
+        entry, value, source = held.entry, held.value, request.source
+        self.key, self.url, self.counts = (
+            request.key,
+            request.url,
+            Counts() if type(value) is Redirect else source.counts,
+        )
+        self.data: Any = entry.data
+        self.thaw: Callable[[Any], object] | None = partial(_raise, source) if entry.raises else source.codec.loads
+        size = len(entry.data)
+        if type(value) in _IMMUTABLE or getattr(type(value), "cacheguard_immutable", False):
+            self.data, self.thaw, size = value, None, max(size, sys.getsizeof(value))
+        self.size = size + self.key.__sizeof__() + _COPY_OVERHEAD + _WATCH_OVERHEAD * len(watches)
+        # A read from the store now and then keeps the tags of a value without expiry alive.
+        end = held.read_at + (min(entry.fresh_for, LONGEST_STAMP / 2) if entry.stamps else entry.fresh_for)
+        self.until = end - entry.refresh_ahead(hot)
+        self.life_end = end - entry.refresh_ahead(hot=True)  # a hot key is refreshed from then on
+        self.watches, self.trackers = tuple(watches), tuple({watch.tracker for watch in watches})
+        self.tags = tuple(entry.stamps or ())
+        self.audiences: tuple[str, ...] = ()  # for whom the read path has found it good
+        self.missing = type(value) is not Redirect and (entry.raises or request.load.is_missing(value))
+        self.hits = 0  # not yet added to the counters
+        self.credit = 0  # passes through the main queue that it can survive without a hit
+        self.queue: _Queue | None = None
+
+    def has_ended(self) -> bool:
+        """False while it still awaits its confirmation, or a busy key would never get a copy."""
+        now = monotonic()
+        return now > self.until or any(watch.dead or 0 < watch.until < now for watch in self.watches)
+
+
+def _raise(source: Source, data: bytes) -> None:
+    raise load_exception(source, data)
+
+
+class _Queue:
+    def __init__(self) -> None:
+        self.copies: OrderedDict[str, Copy] = OrderedDict()
+        self.size = 0
+
+
+class LocalTier(PerProcess):
+    def __init__(self, limit: int, counters: Counters, host: Host) -> None:
+        self.limit, self._counters, self._host, self._transactions = limit, counters, host, host.transactions
+        self._seen_limit = limit // 4096
+        self._room = limit - 2 * self._seen_limit * _SEEN_OVERHEAD
+        self.pinned: Callable[[str], bool] = lambda key: False
+        super().__init__()
+
+    def _start_afresh(self) -> None:
+        self._lock = threading.RLock()
+        self._editing = False
+        self._empty()
+
+    def _empty(self) -> None:
+        self.copies: dict[str, Copy] = {}
+        self._trial, self._main, self._missing = _Queue(), _Queue(), _Queue()
+        self._touched: set[Copy] = set()
+        self._seen: set[int] = set()
+        self._seen_before: set[int] = set()
+
+    @property
+    def size(self) -> int:
+        return self._trial.size + self._main.size + self._missing.size
+
+    def get(self, key: str, audience: str) -> Any:
+        """The value, or MISS. Only this decides whether a copy may be served. It makes no call that it can avoid."""
+        if not unforked[0]:
+            check_fork()
+        copy = self.copies.get(key)
+        if copy is None or audience not in copy.audiences or (self._transactions and self._host.uncommitted()):
+            return MISS
+        now = monotonic()
+        for tracker in copy.trackers:
+            # In this order: if another thread has just emptied the socket, `draining` is still set.
+            if tracker.pending() or tracker.draining:
+                tracker.drain()
+            if now > tracker.trusted_until:
+                return MISS
+        for watch in copy.watches:
+            if now > watch.until:
+                return MISS
+        if now > copy.until:
+            return MISS
+        if not copy.hits:
+            self._touched.add(copy)
+        copy.hits += 1
+        thaw = copy.thaw
+        return copy.data if thaw is None else thaw(copy.data)
+
+    def keep(self, store: Store, request: Request, held: Held, marker: bytes | None) -> None:
+        """The read path has found this entry good. `marker` is the lease companion's content, where that holds it."""
+        key, entry, stamps = request.key, held.entry, held.entry.stamps or {}
+        if not request.source.policy.local or REVISION in stamps or len(entry.data) > self._room // 8:
+            return
+        audience = request.audience + REDIRECTED if type(held.value) is Redirect else request.audience
+        copy = self.copies.get(key)
+        if copy and not copy.has_ended() and all(tag in copy.tags for tag in request.tags):
+            if audience not in copy.audiences and (type(copy.data) is Redirect) == (type(held.value) is Redirect):
+                copy.audiences = (*copy.audiences[-7:], audience)
+            return
+        if not (copy or self._was_read_lately(key)) or (entry.raises and not marker):
+            return
+        watches = [store.watch(key, None if entry.raises else entry.data)]
+        if entry.raises:
+            watches.append(store.watch(LEASE + companion_suffix(key), marker))
+        watches += [store.watch(tag, stamp.encode(), shared=True) for tag, stamp in stamps.items()]
+        if all(watches):
+            copy = Copy(request, held, cast(list[Watch], watches), self.pinned(key))
+            copy.audiences = (audience,)
+            if copy.size <= self._room // 8:
+                self._edit(self._put, copy)
+
+    def _was_read_lately(self, key: str) -> bool:
+        mark = hash(key)
+        if mark in self._seen:
+            return True
+        if len(self._seen) >= self._seen_limit:
+            self._seen_before, self._seen = self._seen, set()
+        self._seen.add(mark)
+        return mark in self._seen_before or self.pinned(key)
+
+    def clear(self) -> None:
+        for copy in list(self.copies.values()):
+            copy.until = 0.0
+        self._edit(self._remove_all)
+
+    def settle(self) -> None:
+        """Move the hits that copies have counted into the counters."""
+        self._edit(self._settle_all)
+
+    def _edit(self, change: Callable[..., None], *args: Copy) -> None:
+        """A signal handler may raise, or call the cache, in the middle of a change to the queues."""
+        with self._lock:
+            if self._editing:
+                return
+            try:
+                self._editing = True
+                change(*args)
+            except BaseException:
+                self._empty()
+                raise
+            finally:
+                self._editing = False
+
+    def _put(self, copy: Copy) -> None:
+        queue = self._missing if copy.missing else self._trial
+        if old := self.copies.get(copy.key):
+            if old.queue is self._main and not copy.missing:
+                queue = self._main
+            self._remove(old)
+            copy.credit = old.credit
+        self.copies[copy.key] = copy
+        self._enqueue(copy, queue)
+        while self._missing.size > self._room // 16:
+            self._remove(next(iter(self._missing.copies.values())))
+        spared = 0
+        while self.size > self._room - self._room // 16 + self._missing.size:
+            spared += self._evict_one(spare_pinned=spared < 1000)
+
+    def _remove_all(self) -> None:
+        for copy in list(self.copies.values()):
+            self._remove(copy)
+
+    def _settle_all(self) -> None:
+        while self._touched:
+            self._settle(self._touched.pop())
+
+    def hurry(self, key: str) -> None:
+        """The key has turned hot: send a reader to the store when the last tenth of its life begins."""
+        if copy := self.copies.get(key):
+            copy.until = min(copy.until, copy.life_end)
+
+    def _evict_one(self, spare_pinned: bool) -> bool:
+        """Look at the oldest copy of a queue. True if only its pin saved it."""
+        queue = self._trial if self._trial.size > self._room // 10 or not self._main.copies else self._main
+        copy = next(iter(queue.copies.values()))
+        self._settle(copy)
+        pinned = not copy.credit and spare_pinned and self.pinned(copy.key)
+        if pinned or (copy.credit and copy.until > monotonic()):
+            copy.credit = max(copy.credit - 1, 0)
+            self._dequeue(copy)
+            self._enqueue(copy, self._main)
+        else:
+            self._remove(copy)
+        return pinned
+
+    def _settle(self, copy: Copy) -> None:
+        hits, copy.hits = copy.hits, 0
+        if hits:
+            copy.credit = min(copy.credit + hits, 3)
+            copy.counts.local_hits += hits
+            if copy.missing:
+                copy.counts.missing += hits
+            self._counters.keys.count(copy.key, hits, copy.url)
+
+    def _remove(self, copy: Copy) -> None:
+        self._touched.discard(copy)
+        self._settle(copy)
+        self._dequeue(copy)
+        del self.copies[copy.key]
+
+    @staticmethod
+    def _enqueue(copy: Copy, queue: _Queue) -> None:
+        queue.copies[copy.key] = copy
+        queue.size += copy.size
+        copy.queue = queue
+
+    @staticmethod
+    def _dequeue(copy: Copy) -> None:
+        assert copy.queue
+        del copy.queue.copies[copy.key]
+        copy.queue.size -= copy.size

@@ -1,0 +1,457 @@
+"""The read path, top to bottom. Its callers have already tried the local tier.
+
+    checks and filters -> the store -> a value that is good enough: serve it
+                                    -> another's lease: wait, and look again
+                                    -> our own lease: limits -> load -> store if the lease stands -> wake the waiters
+
+A caller asks the store before it waits for anybody, and a result is stored only under a lease that no write has
+revoked. That is why an invalidation always wins. While Redis is away, the same path runs on the outage's store.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from time import monotonic
+from typing import Any, Protocol, cast
+
+from cacheguard.config.policy import NO_FALLBACK
+from cacheguard.errors import SerializationError, StoreDown, TooManyMisses, Unavailable
+from cacheguard.read.background import Background
+from cacheguard.read.encoding import Held, decode, encode
+from cacheguard.read.flights import ReadBatcher
+from cacheguard.read.leases import Lease, Leases, enter_load, holding, lifetime, new_claim_token
+from cacheguard.read.limits import Limits
+from cacheguard.read.local import LocalTier
+from cacheguard.read.outage import Outage
+from cacheguard.read.request import MISS, Outcome, Request, Result, Unshared
+from cacheguard.read.stamps import Stamps
+from cacheguard.read.variants import REDIRECTED, Redirect, accepts, follow, for_redirect, for_user, plan_variant
+from cacheguard.read.waits import Next, instead_of_waiting, wait_for
+from cacheguard.runtime.counters import Counters, Tally
+from cacheguard.runtime.host import Host
+from cacheguard.runtime.interruptions import is_interruption, reraise_interruption
+from cacheguard.runtime.io import IO
+from cacheguard.runtime.process import PerProcess, new_token
+from cacheguard.runtime.threads import ThrottledLog
+from cacheguard.stores.base import Mode, Store
+from cacheguard.stores.entry import COOLING, Entry, Found
+
+_COOL_FOR = 1.0  # seconds after a failed refresh in which nobody tries again
+
+
+class Screen(Protocol):
+    async def check(self, io: IO, request: Request) -> Sequence[Any] | None:
+        """None if there is no such thing. Otherwise the filters' denials that the source is to check."""
+
+    async def correct(self, io: IO, request: Request, doubts: Sequence[Any], value: object) -> None: ...
+
+
+class Reader(PerProcess):
+    """What all reads share."""
+
+    screen: Screen
+
+    def __init__(
+        self, store: Store, host: Host, counters: Counters, local: LocalTier, leases: Leases, stamps: Stamps,
+        limits: Limits, outage: Outage, background: Background,
+    ) -> None:  # fmt: skip
+        self.store, self.host, self.counters, self.local, self.leases = store, host, counters, local, leases
+        self.stamps, self.limits, self.outage, self.background = stamps, limits, outage, background
+        self.batcher, self.log = ReadBatcher(), ThrottledLog()
+        self.on_first_read: Callable[[], None] = lambda: None
+        super().__init__()
+
+    def _start_afresh(self) -> None:
+        self.has_read = False
+
+    async def read(self, io: IO, request: Request) -> Result:
+        """The one entrance. It goes round again if the key only redirects to a variant."""
+        if request.source.policy.scope == "user":
+            request = await for_user(io, self.host, request)
+        while True:
+            follows = request.may_vary and request.purpose == "read"
+            redirect = self.local.get(request.key, request.audience + REDIRECTED) if follows else MISS
+            if redirect is MISS:
+                read = Read(self, io, request)
+                try:
+                    result = await read.run()
+                except BaseException:
+                    read.clean_up()
+                    raise
+                if type(redirect := result.value) is not Redirect:
+                    return result
+            request = await follow(io, self.host, request, redirect)
+            if request.purpose == "read" and (value := self.local.get(request.key, request.audience)) is not MISS:
+                return Result(value, "hit")
+
+
+class Read:
+    """One caller's way through the path. Whoever starts it calls `clean_up` if it raises."""
+
+    lease: Lease | None = None
+    old: Held | None = None  # the entry that is due, to serve if there is no better
+    tally: Tally | None = None
+    waited = doubted = in_outage = False
+    _unsure = False  # the store may have granted a lease that `lease` does not stand for yet
+
+    def __init__(self, reader: Reader, io: IO, request: Request) -> None:
+        self.reader, self.io, self.request, self.store = reader, io, request, reader.store
+        self.token = new_claim_token() if request.purpose == "claim" else new_token()
+        self.began = self.asked_at = monotonic()
+
+    async def run(self) -> Result:
+        request, doubts = self.request, cast(Sequence[Any] | None, ())
+        if request.checks and (doubts := await self.reader.screen.check(self.io, request)) is None:
+            return Result(request.load.not_found(request.source), "denied")
+        self.doubted = bool(doubts)
+        found = await self.find()
+        if isinstance(found, Result):
+            return found
+        result = await self.load(found)
+        if doubts and result.outcome == "miss" and not (result.raises or request.load.is_missing(result.value)):
+            await self.reader.screen.correct(self.io, request, doubts, result.value)
+        return result
+
+    # Finding a value, or the right to load it
+
+    async def find(self) -> Result | Lease:
+        reader, request = self.reader, self.request
+        if not reader.has_read:
+            reader.has_read = True
+            reader.on_first_read()
+        self.tally = reader.counters.keys.count(request.key, 1, request.url)
+        # A transaction that has written may use what others stored, unless it has changed what that rests on.
+        uncommitted = reader.host.uncommitted()
+        if request.purpose == "alone" or (uncommitted and request.tags):
+            return self._load_alone()
+        mode: Mode = (
+            "peek" if uncommitted or request.purpose == "peek" else "steal" if request.purpose == "refresh" else "need"
+        )
+        try:
+            return await self._search(mode)
+        except StoreDown as down:
+            self._change_token()
+            request.source.counts.outage_reads += 1
+            self.store, self.in_outage, self.old = reader.outage.store, down.outage, None
+            self.request = reader.outage.adapt(request, down)
+            return self._load_alone() if uncommitted or request.source.policy.strong else await self._search(mode)
+
+    async def _search(self, first_mode: Mode) -> Result | Lease:
+        reader, request, policy = self.reader, self.request, self.request.source.policy
+        batched = first_mode == "need" and self.store is reader.store
+        found = await (reader.batcher.ask(self.io, request.key, self) if batched else self.ask(first_mode, b""))
+        while not found.granted:
+            mode: Mode = "need"
+            self.old = held = await self._open(found)
+            if held:
+                entry = held.entry
+                if entry.fresh_for > (
+                    0 if self.waited else entry.refresh_ahead(reader.local.pinned(request.key), request.lead)
+                ):
+                    reader.local.keep(self.store, request, held, found.lease)
+                    return self._serve(held)
+                if found.lease == COOLING and entry.fresh_for > -policy.grace:
+                    return self._serve(held)  # a refresh has just failed
+                if entry.suspect:
+                    if first_mode != "peek" and not found.holder and reader.outage.excuses_suspect(request):
+                        return self._serve(held)
+                elif entry.fresh_for > -policy.stale:  # good enough while one caller refreshes it
+                    if found.holder or first_mode == "peek":
+                        return self._serve(held)
+                    mode = "try"
+            if first_mode == "peek":
+                return self._load_alone()
+            if found.holder:
+                outcome = await self._meet(found)
+                if isinstance(outcome, Found):
+                    found = outcome
+                    continue
+                if isinstance(outcome, Exception):
+                    self._count("collapsed")
+                    return await self._without_load(outcome)
+                if outcome is Next.LOAD_BESIDE:
+                    return await self._borrow(found) if request.purpose == "claim" else self._load_alone()
+                mode = "oust" if outcome is Next.OUST else mode
+            found = await self.ask(mode, found.identity)
+        return await self._use_lease(found)
+
+    async def ask(self, mode: Mode, over: bytes, again: bool = True) -> Found:
+        self.asked_at, self._unsure, asking = monotonic(), mode != "peek", self.reader.leases.asking
+        asking[self.token] = threading.get_ident()
+        try:
+            found = await self.store.read(
+                self.io, self.request.key, mode, self.token, self.request.source.policy.lease_ms, over
+            )
+        except StoreDown as down:
+            self._unsure &= down.sent
+            if not (down.broken and again):
+                raise
+            self._change_token()
+            return await self.ask(mode, over, again=False)
+        if not found.granted:
+            self._unsure = False
+            del asking[self.token]
+        return found
+
+    async def _open(self, found: Found) -> Held | None:
+        """The entry and its value, if it still counts and can be read."""
+        request, policy, stamps = self.request, self.request.source.policy, self.reader.stamps
+        # A value without meta may have lost it to eviction. It must not pass for fresh longer than `stale` allows.
+        entry = Entry.parse(found, policy.grace - policy.stale)
+        if entry is None:
+            return None
+        if entry.stamps or request.tags or policy.strong:
+            if not await stamps.stand(self.io, self.store, request, entry):
+                return None
+        if entry.stamps or entry.epoch != found.epoch:
+            if await stamps.is_suspect(self.io, self.store, request, entry, found.epoch):
+                entry.suspect, entry.fresh_for = True, min(entry.fresh_for, 0.0)
+        try:
+            value = decode(request.source, entry)
+        except Exception as error:
+            reraise_interruption(error)
+            message = "A stored value of %s cannot be read, and is loaded again: %r"
+            self.reader.log.warn(f"decode {request.source.name}", message, request.source.name, error)
+            return None
+        if (request.user or type(value) is Redirect) and not accepts(request, value):
+            return None
+        return Held(entry, value, self.asked_at)
+
+    async def _meet(self, found: Found) -> Found | Exception | Next:
+        """Another load holds the lease."""
+        if step := await instead_of_waiting(self.io, self.reader.leases, self, found):
+            return step
+        self.request.source.counts.waits += not self.waited
+        self.waited = True
+        return await wait_for(self.io, self.reader.leases.flights, self, found)
+
+    async def _use_lease(self, found: Found) -> Result | Lease:
+        reader, request, policy = self.reader, self.request, self.request.source.policy
+        request.source.counts.leases += 1
+        lease = await self._hold(found)
+        old = self.old = None if found.data is None else self.old
+        if old and old.entry.suspect:
+            if not reader.outage.take_slot(request, lease):
+                await reader.leases.end(self.io, lease, "release")
+                return self._serve(old)
+        elif old and policy.background and request.purpose == "read" and old.entry.fresh_for > -policy.stale:
+            if lease.token and self._load_in_background(lease, old):
+                return self._serve(old)
+        self._count("miss")
+        return lease
+
+    async def _hold(self, found: Found) -> Lease:
+        """Take up the lease that was granted, and record what stands before the load begins."""
+        leases, request = self.reader.leases, self.request
+        self.lease = lease = Lease(self.store, request, self.token)
+        self._unsure = False
+        lease.fence = self.asked_at + found.fence / 1000 if found.fence else None
+        leases.hold(lease)
+        try:
+            if await self.reader.stamps.record(self.io, lease, request, found.epoch):
+                return lease
+        except StoreDown:
+            leases.abandon(lease)
+            raise
+        await leases.end(self.io, lease, "release")  # a strong key is being updated
+        self.lease = Lease(self.store, request, None)
+        return self.lease
+
+    async def _borrow(self, found: Found) -> Lease:
+        """A claim that stops waiting stores under the holder's lease, so that an invalidation still wins."""
+        lease = Lease(self.store, self.request, found.holder)
+        await self.reader.stamps.record(self.io, lease, self.request, found.epoch)
+        self._count("miss")
+        return lease
+
+    def _load_alone(self) -> Lease:
+        if self.request.purpose != "peek":
+            self._count("miss")
+        self.lease = Lease(self.store, self.request, None)
+        return self.lease
+
+    def _load_in_background(self, lease: Lease, old: Held) -> bool:
+        request = self.request
+        # A background thread has neither the caller's user nor their language.
+        if request.agreed or request.user or not (detached := request.load.detached(self.io, old.value)):
+            return False
+        twin = Read(self.reader, detached[1], request._replace(load=detached[0], purpose="warm", checks=()))
+        twin.old, twin.tally, twin.lease = old, self.tally, lease
+
+        async def refresh() -> None:
+            try:
+                # The lease has ended if this runs a second time, after its task was cancelled.
+                await (self.reader.read(twin.io, twin.request) if lease.ended else twin.load(lease))
+            except Exception as error:
+                if not isinstance(error, Unshared | Unavailable):
+                    self._log_failure(error)
+
+        if not twin.io.is_async:
+            lease.leave_thread()
+        if started := self.reader.background.start(twin.io, refresh):
+            self.lease = None
+        return started
+
+    def _serve(self, held: Held, error: Exception | None = None) -> Result:
+        entry, value = held.entry, held.value
+        fresh_for = entry.fresh_for - (monotonic() - held.read_at) if error else entry.fresh_for
+        outcome: Outcome = "collapsed" if self.waited and not error else "hit" if fresh_for > 0 else "stale"
+        if not error and type(value) is not Redirect:
+            self._count(outcome)
+            if entry.raises or self.request.load.is_missing(value):
+                self.request.source.counts.missing += 1
+        return Result(value, outcome, entry.raises, fresh_for, False, bool(error), error, self.in_outage)
+
+    # Loading and storing
+
+    async def load(self, lease: Lease) -> Result:
+        try:
+            try:
+                value, raises = await self._call_source(lease)
+            except Exception as error:
+                if is_interruption(error):
+                    raise
+                return await self._failed(lease, error)
+            return await self.store_result(lease, value, raises, keep_copy=True)
+        finally:
+            if not lease.ended:
+                await self.reader.leases.end(self.io, lease, "release")
+
+    async def _call_source(self, lease: Lease) -> tuple[object, bool]:
+        """What the source gave, and whether that is a "not found" exception."""
+        reader, request, source = self.reader, self.request, self.request.source
+        capped = self.store is not reader.store or bool(self.old and self.old.entry.suspect)
+        limited = capped or source.policy.has_limits
+        trial = limited and await reader.limits.enter(self.io, request, lease, capped, refreshes=bool(self.old))
+        if request.may_vary:
+            reader.host.watch_locale()
+        began, failed, outer = monotonic(), None, enter_load(lease)
+        try:
+            value = await request.load.call(self.io, request)
+            failed = False
+            return value, False
+        except source.missing as error:
+            failed = False
+            return error, True
+        except Exception as error:
+            if not is_interruption(error):
+                failed = error.failed if isinstance(error, Unshared) else not isinstance(error, TooManyMisses)
+            raise
+        finally:
+            holding.reset(outer)
+            seconds = monotonic() - began
+            reader.counters.note_load(source.counts, self.tally, seconds, bool(failed), source.name, request.key)
+            if source.breaker and failed is not None:
+                source.breaker.record(seconds, failed, trial)
+            if limited:
+                await reader.limits.leave(self.io, lease)
+
+    async def store_result(self, lease: Lease, value: object, raises: bool = False, keep_copy: bool = False) -> Result:
+        """A lost lease or a dead store never fails the caller."""
+        reader, request = self.reader, self.request
+        if lease.context and lease.token:
+            return await self._store_variant(lease, value, raises)
+        entry, value = encode(request.source, value, raises)
+        missing = raises or (type(value) is not Redirect and request.load.is_missing(value))
+        request.source.counts.missing += missing and keep_copy
+        stored_at = monotonic()
+        life, grace = lifetime(request, lease, missing)
+        if missing and (self.doubted or not reader.leases.missing_quota.take(life)):
+            life = 0.0
+        # A tag's invalidation leaves the lease standing, so the stamps are compared once more.
+        overtaken = bool(request.tags and lease.token) and not await reader.stamps.extend(
+            self.io, lease, request, life + grace
+        )
+        stored = await reader.leases.store(self.io, lease, entry, life, grace, overtaken)
+        if not stored and lease.token and life:
+            request.source.counts.lost_leases += 1
+        if stored and keep_copy and not raises:
+            reader.local.keep(self.store, request, Held(entry, value, stored_at), None)
+        return Result(value, "miss", raises, life, stored, bool(self.old), None, self.in_outage, self.doubted)
+
+    async def _store_variant(self, lease: Lease, value: object, raises: bool) -> Result:
+        """The load read who is asking. Nobody finds its variant unless the redirect is then stored under our lease."""
+        redirect, request = plan_variant(self.request, lease)
+        variant = Read(self.reader, self.io, request)
+        variant.store, variant.doubted = self.store, self.doubted
+        try:
+            result = await variant.put(value, raises=raises, began=lease.began) if redirect else None
+        except StoreDown:
+            result = None
+        if not result:
+            await self.reader.leases.end(self.io, lease, "release")
+            return Result(encode(request.source, value, raises)[1], "miss", raises, in_outage=self.in_outage)
+        self.request = for_redirect(self.request)
+        stored = (await self.store_result(lease, redirect)).stored
+        return result._replace(stored=result.stored and stored, in_outage=self.in_outage)
+
+    async def put(self, value: object, mode: Mode = "steal", raises: bool = False, began: float = 0.0) -> Result:
+        """Store a value that the caller has, beating any running load."""
+        try:
+            found = await self.ask(mode, b"")
+            self.reader.leases.flights.wake(self.request.key)
+            lease = await self._hold(found)
+            lease.fence, lease.began = None, began or lease.began
+            return await self.store_result(lease, value, raises)
+        except BaseException:
+            self.clean_up()
+            raise
+
+    # When there is no new value
+
+    async def _failed(self, lease: Lease, error: Exception) -> Result:
+        ending = error.ending if isinstance(error, Unshared) else "release"
+        if isinstance(error, Unshared) and not error.failed:
+            await self.reader.leases.end(self.io, lease, ending)
+            raise error
+        left, personal = self._old_lasts(), lease.context or isinstance(error, Unshared | TooManyMisses)
+        cool_ms = int(min(left, _COOL_FOR) * 1000)
+        await self.reader.leases.end(
+            self.io, lease, "cool" if cool_ms else ending, None if personal else error, ms=cool_ms
+        )
+        return await self._without_load(error)
+
+    async def _without_load(self, error: Exception) -> Result:
+        """The load failed or was refused: the old value, else the fallback, else an error."""
+        source = self.request.source
+        if self.request.purpose == "refresh" or isinstance(error, TooManyMisses | SerializationError):
+            raise error
+        if self.old and self._old_lasts():
+            self._log_failure(error)
+            return self._serve(self.old, error)
+        if source.policy.fallback is not NO_FALLBACK:
+            self._log_failure(error)
+            source.counts.fallbacks += 1
+            return Result(await self.io.result(self.request.load.fallback(source)), "fallback", error=error)
+        if source.policy.protects_source and not isinstance(error, Unavailable | Unshared):
+            self._log_failure(error)
+            raise Unavailable(f"The load of {source.name} failed.") from error
+        raise error
+
+    def _old_lasts(self) -> float:
+        old, grace = self.old, self.request.source.policy.grace
+        return max(old.entry.fresh_for + grace - (monotonic() - old.read_at), 0.0) if old else 0.0
+
+    def _log_failure(self, error: Exception) -> None:
+        name, trace = self.request.source.name, None if isinstance(error, Unavailable) else error.__cause__ or error
+        self.reader.log.warn(f"load {name}", "A load of %s gave no value: %r", name, trace or error, exc_info=trace)
+
+    def _count(self, outcome: Outcome) -> None:
+        self.request.source.counts.note_read(outcome, self.tally)
+
+    def _change_token(self) -> None:
+        """A request that failed may still arrive, and grant the old token after an invalidation."""
+        self._stop_asking()
+        self.token = new_claim_token() if self.request.purpose == "claim" else new_token()
+
+    def _stop_asking(self) -> None:
+        self.reader.leases.asking.pop(self.token, None)
+        if self._unsure:
+            self.reader.leases.release_later(self.store, self.request.key, self.token)
+            self._unsure = False
+
+    def clean_up(self) -> None:
+        """Let go of whatever this read still holds. A signal handler can raise anywhere, so this may run twice."""
+        self._stop_asking()
+        self.reader.leases.flights.abandon(self.request.key, self)
+        if self.lease:
+            self.reader.leases.abandon(self.lease)

@@ -1,0 +1,116 @@
+"""Turns a call into a Request. Keys, functions, claims and pages all get their policy, tags and limits here."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from cacheguard.config.arguments import NO_ARGUMENTS, fill, placeholders
+from cacheguard.config.codecs import Codec
+from cacheguard.config.policies import Policies, require_arguments
+from cacheguard.config.policy import BreakerRule, Policy
+from cacheguard.read.breaker import Breaker
+from cacheguard.read.request import Arguments, Load, Purpose, Request, Source
+from cacheguard.runtime.counters import Counters
+from cacheguard.runtime.host import Host
+from cacheguard.runtime.threads import Clock
+from cacheguard.stores.keys import OURS, digest
+
+FROM_POLICY: Any = object()
+_MAX_SOURCES, _MAX_BREAKERS = 2000, 200
+_FAMILY = re.compile(r"[^\W\d][^\d:]{0,39}:")  # "weather:" of "weather:berlin". With a digit it is more likely an id
+
+
+class Resolver:
+    def __init__(
+        self, policies: Policies, codec: Codec, host: Host, counters: Counters, clock: Clock, namespace: str
+    ) -> None:
+        self._policies, self._codec, self._host, self._counters, self._clock = policies, codec, host, counters, clock
+        self._namespace = namespace
+        self._sources: dict[tuple[str, Policy, str], Source] = {}
+        self.breakers: dict[tuple[str, BreakerRule], Breaker] = {}
+
+    def request(
+        self,
+        key: str,
+        full_key: str,
+        load: Load,
+        declared: Policy,
+        audience: str,
+        *,
+        name: str = "",
+        arguments: Arguments = NO_ARGUMENTS,
+        purpose: Purpose = "read",
+        may_vary: bool = True,
+        ttl: float | None = FROM_POLICY,
+        default_ttl: float | None = FROM_POLICY,
+    ) -> Request:
+        """`declared` is the caller's policy, which KEYS may add to. `name` and `arguments` are a function's."""
+        policy, scopes, family = declared, [(declared, arguments)], ""
+        if self._policies.keys and (found := self._policies.for_key(key)) and (ruled := found[0].policy):
+            policy, scopes = (
+                self._policies.combine(ruled, declared),
+                [(ruled, found[1]), (declared, {**found[1], **arguments})],
+            )
+            name = name or found[0].glob
+        elif not name and declared.has_limits and (start := _FAMILY.match(key)):
+            family = f"{start[0]}*"
+        if declared.arguments:
+            require_arguments(declared, scopes[-1][1], f"The key {key!r}")
+        if ttl is FROM_POLICY:
+            ttl = policy.ttl if default_ttl is FROM_POLICY or policy.sets("ttl") else default_ttl
+        source = self.source(name or policy.name, policy, family)
+        if not self._host.caches:
+            return Request(full_key, source, load, ttl, audience, "alone", False, (), ())
+        tags = self.tags(scopes) if policy.tags else ()
+        return Request(
+            full_key, source, load, ttl, audience, purpose, may_vary, tags, (*scopes,) if policy.arguments else ()
+        )
+
+    def page_request(
+        self, key: str, source: Source, load: Load, arguments: Arguments, tags: Sequence[str], url: str | None
+    ) -> Request:
+        """VIEWS has given the page its policy, and its own key says what it varies by."""
+        scopes = ((source.policy, arguments),)
+        return Request(
+            key,
+            source,
+            load,
+            source.policy.ttl,
+            source.policy.audience,
+            "read",
+            False,
+            (*tags, *self.tags(scopes)),
+            scopes,
+            url,
+        )
+
+    def source(self, name: str, policy: Policy, family: str = "") -> Source:
+        source = self._sources.get((name, policy, family))
+        if source is None:
+            if len(self._sources) >= _MAX_SOURCES:
+                self._sources.clear()
+            # Limits that an operator gave a named policy hold for all that use it together.
+            group = f"{self._namespace}:{(family or name) if policy.name == 'default' else policy.name}"
+            missing, counts = (*policy.missing, *self._host.missing), self._counters.of(policy.name, name)
+            breaker = self._breaker(family or name, policy.breaker) if policy.breaker else None
+            source = self._sources[name, policy, family] = Source(
+                family or name, policy, self._codec, missing, counts, breaker, group
+            )
+        return source
+
+    def tags(self, scopes: Iterable[tuple[Policy, Arguments]]) -> tuple[str, ...]:
+        # A glob in VIEWS can give one policy to views with different arguments.
+        return tuple({
+            self.tag_key(fill(tag, arguments)): None
+            for policy, arguments in scopes
+            for tag in policy.tags
+            if policy.arguments <= arguments.keys() or placeholders(tag) <= arguments.keys()
+        })  # fmt: skip
+
+    def tag_key(self, name: str, kind: str = "tag") -> str:
+        return f"{OURS}tag:{self._namespace}:{kind}:{name if len(name) <= 200 else digest(name)}"
+
+    def _breaker(self, name: str, rule: BreakerRule) -> Breaker:
+        if (name, rule) not in self.breakers and len(self.breakers) >= _MAX_BREAKERS:
+            name = "other"
+        return self.breakers.get((name, rule)) or self.breakers.setdefault((name, rule), Breaker(rule, self._clock))

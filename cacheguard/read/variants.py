@@ -1,0 +1,87 @@
+"""Values that depend on who is asking: on their language, or under scope "user" on the user.
+
+Such a value is not stored under its key. The key holds a redirect, which names what the load read and has a random
+name of its own. Each caller goes on to the variant whose key is made of that name and of their own language or user.
+So whatever ends the redirect ends every variant, and invalidation needs to know nothing of them.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from cacheguard.read.leases import Lease, holding
+from cacheguard.read.request import Request
+from cacheguard.runtime.host import Host
+from cacheguard.runtime.io import IO
+from cacheguard.runtime.process import new_token
+from cacheguard.stores.keys import digest
+
+LOCALE, USER = "locale", "user"
+REDIRECTED = " redirected"  # ends the audience of a redirect's local copy, which no caller may take for the value
+_LONGEST = 86_400.0  # seconds. A variant whose redirect is gone can only expire
+_MARK = b"~cg:varies "
+
+
+class Redirect(NamedTuple):
+    name: str
+    reads: tuple[str, ...]
+
+    def to_bytes(self) -> bytes:
+        return _MARK + " ".join([self.name, *self.reads]).encode()
+
+    @classmethod
+    def parse(cls, data: bytes) -> "Redirect | None":
+        if not data.startswith(_MARK):
+            return None
+        name, *reads = data.removeprefix(_MARK).decode().split()
+        return cls(name, tuple(reads))
+
+
+def note_context(name: str, value: Callable[[], str | None]) -> None:
+    """The running code has read this, so every load that it is part of depends on it."""
+    for lease in holding.get():
+        if lease.may_vary and name not in lease.context and name not in lease.agreed:
+            lease.context = {**lease.context, name: None}  # first, since working out the value reads it again
+            lease.context = {**lease.context, name: value()}
+
+
+async def for_user(io: IO, host: Host, request: Request) -> Request:
+    if not request.may_vary or request.user:
+        return request
+    user = await host.user(io)
+    note_context(USER, lambda: user)
+    return request._replace(user=user) if user else request._replace(purpose="alone")
+
+
+def accepts(request: Request, value: object) -> bool:
+    """Whether what the key holds is of the right kind for this caller."""
+    if type(value) is Redirect:
+        return request.may_vary and bool(value.reads) and set(value.reads) <= {LOCALE, USER} - {*request.agreed}
+    return USER in request.agreed
+
+
+async def follow(io: IO, host: Host, request: Request, redirect: Redirect) -> Request:
+    if USER in redirect.reads and (request := await for_user(io, host, request)).purpose == "alone":
+        return request
+    return _variant(
+        request, redirect, {name: request.user if name == USER else host.locale() for name in redirect.reads}
+    )
+
+
+def plan_variant(request: Request, lease: Lease) -> tuple[Redirect | None, Request]:
+    """Where the result of this lease's load belongs. No redirect if it was made for a guest, whom no key can name."""
+    context, lease.context = lease.context, {}
+    redirect = Redirect(new_token().decode(), tuple(sorted(context)))
+    return None if None in context.values() else redirect, _variant(request, redirect, context)
+
+
+def for_redirect(request: Request) -> Request:
+    """A redirect outlives its variants several times, so that each of them can be refreshed in its own time."""
+    longest = _LONGEST if request.ttl is None else request.ttl + request.source.policy.grace
+    return request._replace(ttl=max(min(10 * longest, _LONGEST), longest))
+
+
+def _variant(request: Request, redirect: Redirect, context: Mapping[str, str | None]) -> Request:
+    origin = request.origin or request.key
+    key = f"{origin}:for:{digest(repr((redirect.name, [context[name] for name in redirect.reads])))}"
+    ttl = _LONGEST if request.ttl is None else request.ttl
+    return request._replace(key=key, ttl=ttl, origin=origin, agreed=(*request.agreed, *redirect.reads))

@@ -1,0 +1,1 @@
+"""Sync and async I/O, threads, the clock, per-process state and counters."""

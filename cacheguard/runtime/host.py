@@ -1,0 +1,69 @@
+"""What a framework does for the guard."""
+
+import contextlib
+from collections.abc import AsyncIterator, Callable, Collection
+from typing import Any
+
+from cacheguard.errors import ConfigurationError
+from cacheguard.runtime.io import IO
+
+
+class Host:
+    """The behaviour without a framework. Each adapter subclasses it."""
+
+    missing: tuple[type[Exception], ...] = ()  # exceptions that mean "not found" under every policy
+    caches = True  # False: the site's settings turn caching off, so every read loads
+    transactions: Collection[object] = ()  # not empty while `uncommitted` may be true for anybody
+
+    def background(self) -> contextlib.AbstractContextManager[object]:
+        """Surrounds user code that runs on one of the guard's threads."""
+        return contextlib.nullcontext()
+
+    @contextlib.asynccontextmanager
+    async def background_task(self) -> AsyncIterator[None]:
+        """Surrounds user code that runs in one of the guard's tasks."""
+        with self.background():
+            yield
+
+    def client(self, kind: str | Callable[..., object]) -> object:
+        """Who is asking, for `miss_budget`. None is nobody, and has no budget."""
+        return kind() if callable(kind) else None
+
+    async def user(self, io: IO) -> str | None:
+        """Text that names the current request's user and their state. None for a guest."""
+        raise ConfigurationError(
+            'The scope "user" needs a user to go by, and this call is not in a request that cacheguard sees. '
+            "In Django, add CacheGuardMiddleware. Outside a request, pass the user as an argument, with another policy."
+        )
+
+    def locale(self) -> str:
+        """The caller's language and time zone."""
+        return ""
+
+    def watch_locale(self) -> None:
+        """A load is about to run. See to it that `note_context` hears when it reads the locale."""
+
+    def uncommitted(self) -> bool:
+        """Whether the caller can see changes that others cannot see yet, so that its loads must not be shared."""
+        return False
+
+    def after_commit(self, action: Callable[[], object]) -> bool:
+        """Run `action` when the caller's transaction commits. False, with nothing done, outside a transaction."""
+        return False
+
+    def wsgi_app(self) -> Callable[..., Any]:
+        """The site, for rendering pages in this process."""
+        raise ConfigurationError("Pages need the Django or the Flask adapter.")
+
+    def script_name(self) -> str:
+        """The path under which the site is mounted."""
+        return ""
+
+    def view_names(self) -> set[str]:
+        return set()
+
+    def in_production(self) -> bool:
+        return False
+
+    def alert(self, alert: object) -> None:
+        """An incident has begun or ended."""

@@ -1,0 +1,175 @@
+"""Code that gets, computes and sets: the `get` that misses claims the lease, and the `set` stores under it."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import monotonic
+from typing import Any, NamedTuple
+
+from cacheguard.read.encoding import encode
+from cacheguard.read.engine import Engine
+from cacheguard.read.leases import Lease, enter_load
+from cacheguard.read.path import Read
+from cacheguard.read.request import MISS, Load, Request, Result
+from cacheguard.read.resolver import FROM_POLICY
+from cacheguard.read.waits import CLAIM_PATIENCE
+from cacheguard.runtime.io import IO, SYNC, run
+from cacheguard.stores.base import LINGER_MS, Ending
+
+VERBATIM = "verbatim"  # the audience of callers that name the exact key, which therefore has no variants
+_MAX_CLAIMS = 1000
+
+
+class KeyRules(NamedTuple):
+    """What a framework knows of its own keys, by their prefixes."""
+
+    renders: Mapping[str, str] = {}  # protected without a rule in KEYS, under these names
+    sessions: tuple[str, ...] = ()  # always plain
+    pointers: tuple[str, ...] = ()  # such a value points at a second one, and is stored only after it
+
+
+class _ComputedByCaller(Load):
+    may_be_unshared = True  # the `set` may never come
+
+
+_BY_CALLER = _ComputedByCaller(list)
+
+
+class _Claim:
+    value: object = MISS  # of a pointer that has been set, and is held back
+
+    def __init__(self, read: Read, lease: Lease) -> None:
+        self.read, self.lease = read, lease
+
+    async def store(self, io: IO, value: object) -> bool:
+        self.read.io = io
+        try:
+            return (await self.read.store_result(self.lease, value)).stored
+        except BaseException:
+            self.read.clean_up()
+            raise
+
+    async def end(self, io: IO, how: Ending) -> None:
+        if self.lease.claimed:  # else it is borrowed, and its holder's to end
+            await self.read.reader.leases.end(io, self.lease, how, ms=1000)
+
+
+class OpenClaims:
+    """The claims of one request, or of a thread or task outside any."""
+
+    def __init__(self, in_request: bool) -> None:
+        self.in_request = in_request
+        self.by_key: dict[str, _Claim] = {}
+
+    def end(self) -> None:
+        if self.by_key:
+            run(self.end_some(SYNC, list(self.by_key)))
+
+    async def end_some(self, io: IO, keys: Sequence[str]) -> None:
+        for claim in map(self.by_key.pop, keys):
+            if claim.value is not MISS:
+                await claim.store(io, claim.value)
+            else:
+                await claim.end(io, "cool" if claim.read.old else "uncacheable")
+
+
+class Claims:
+    def __init__(self, engine: Engine, current: Callable[[], OpenClaims], rules: KeyRules) -> None:
+        self._engine, self._current, self._rules = engine, current, rules
+        patterns = [f"{re.escape(prefix)}.*" for prefix in rules.renders]
+        patterns += [re.sub(r"\(\?P<\w+>", "(?:", rule.regex.pattern) for rule in engine.policies.keys]
+        self.may_be_named = re.compile("|".join(patterns) or "(?!)", re.DOTALL).fullmatch
+
+    def request(
+        self, key: str, full: str, ttl: float | None = FROM_POLICY, default_ttl: float | None = None
+    ) -> Request | None:
+        """None for a key that holds a plain value."""
+        engine, rules = self._engine, self._rules
+        if not self.may_be_named(key) or key.startswith(rules.sessions):
+            return None
+        if (found := engine.policies.for_key(key)) and not found[0].policy:
+            return None
+        name = "" if found else next(name for prefix, name in rules.renders.items() if key.startswith(prefix))
+        ttl = default_ttl if name and ttl is FROM_POLICY else ttl
+        return engine.request(
+            key,
+            full,
+            _BY_CALLER,
+            engine.policies.default,
+            VERBATIM,
+            name=name,
+            purpose="claim",
+            may_vary=False,
+            ttl=ttl,
+        )
+
+    async def peek(self, io: IO, request: Request) -> Any:
+        found = await self._find(Read(self._engine.reader, io, request._replace(purpose="peek")))
+        return MISS if isinstance(found, Lease) or found.raises else found.value
+
+    async def get(self, io: IO, request: Request) -> Any:
+        """MISS if the caller is to compute it."""
+        claims, full = self._current(), request.key
+        if (earlier := claims.by_key.get(full)) and earlier.value is not MISS:
+            return earlier.value
+        try:
+            if (value := self._engine.local.get(full, VERBATIM)) is not MISS:
+                return value
+        except request.source.missing:
+            return MISS
+        read = Read(self._engine.reader, io, request)
+        read.began -= CLAIM_PATIENCE if earlier else 0  # it has waited once already
+        try:
+            if isinstance(lease := await self._find(read), Result):
+                return MISS if lease.raises else lease.value
+            await self.forget(io, [full])
+            if len(claims.by_key) >= _MAX_CLAIMS:
+                await claims.end_some(io, [next(iter(claims.by_key))])
+            claims.by_key[full] = _Claim(read, lease)
+            if lease.flight:
+                lease.claimed, lease.renders = True, request.source.name in self._rules.renders.values()
+                enter_load(lease)
+                if not io.is_async:  # a claim can outlive its thread, whose id is then given to another
+                    lease.leave_thread()
+            return MISS
+        except BaseException:
+            read.clean_up()
+            raise
+
+    def is_claimed_while_absent(self, full: str) -> bool:
+        claim = self._current().by_key.get(full)
+        return bool(claim and claim.lease.claimed and not claim.read.old)
+
+    async def set(self, io: IO, key: str, request: Request, value: object) -> bool:
+        claims, counts = self._current(), request.source.counts
+        claim = claims.by_key.get(request.key)
+        if not claim or claim.lease.ended or monotonic() > claim.lease.ends + LINGER_MS / 1000:  # no `get` led to this
+            await self.forget(io, [request.key])
+            stored = await self._engine.writer.put_now(io, request._replace(purpose="read"), value)
+        else:
+            counts.loads += 1
+            counts.load_seconds += monotonic() - claim.lease.began
+            claim.read.request = claim.read.request._replace(ttl=request.ttl)
+            if claims.in_request and key.startswith(self._rules.pointers):
+                claim.value = encode(request.source, value)[1]
+                return True
+            stored = await claims.by_key.pop(request.key).store(io, value)
+        await claims.end_some(io, [full for full, each in claims.by_key.items() if each.value is not MISS])
+        return stored
+
+    async def forget(self, io: IO, keys: Iterable[str]) -> None:
+        """The caller has written these keys itself, so its next `set` does not rest on an earlier `get`."""
+        claims = self._current().by_key
+        for key in keys if claims else ():
+            if claim := claims.pop(key, None):
+                await claim.end(io, "release")
+
+    def open_keys(self) -> list[str]:
+        return list(self._current().by_key)
+
+    @staticmethod
+    async def _find(read: Read) -> Result | Lease:
+        try:
+            return await read.find()
+        except BaseException:
+            read.clean_up()
+            raise

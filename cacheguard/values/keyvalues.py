@@ -1,0 +1,147 @@
+"""The get and set API that both adapters offer.
+
+Most keys hold plain values, and go straight to the store. A key that KEYS names holds a loaded value: see claims.py.
+`key` is the caller's own, which KEYS is matched against; `full` is its name in the store.
+"""
+
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from redis.exceptions import RedisError
+
+from cacheguard.read.engine import Engine
+from cacheguard.read.request import MISS, Load, Result
+from cacheguard.read.resolver import FROM_POLICY
+from cacheguard.runtime.io import IO
+from cacheguard.stores.keys import glob_regex
+from cacheguard.values.claims import VERBATIM, Claims, KeyRules, OpenClaims
+
+T = TypeVar("T")
+
+
+class KeyValues:
+    def __init__(self, engine: Engine, current_claims: Callable[[], OpenClaims], rules: KeyRules) -> None:
+        self._engine, self._claims, self._sessions = engine, Claims(engine, current_claims, rules), rules.sessions
+        self.store, self._codec, self._outage = engine.store, engine.codec, engine.outage
+        self._may_be_named = self._claims.may_be_named
+        self.local = engine.local.get
+
+    def get_or_set(
+        self, io: IO, key: str, full: str, load: Callable[[], object], ttl: Any, default_ttl: float | None
+    ) -> Coroutine[Any, Any, Result]:
+        """For a caller that has tried `local(full, VERBATIM)`."""
+        engine = self._engine
+        return engine.read(
+            io,
+            engine.request(
+                key,
+                full,
+                Load(load),
+                engine.policies.default,
+                VERBATIM,
+                may_vary=False,
+                ttl=ttl,
+                default_ttl=default_ttl,
+            ),
+        )
+
+    def forgives(self, error: Exception, keys: Iterable[object]) -> bool:
+        """Whether a plain get is to be a miss, or a plain set to be skipped. Sessions are state, and never are."""
+        return self._outage.forgives(error) and not any(str(key).startswith(self._sessions) for key in keys)
+
+    async def get(self, io: IO, key: str, full: str, default: object) -> Any:
+        if self._may_be_named(key) and (request := self._claims.request(key, full)):
+            value = await self._claims.get(io, request)
+            return default if value is MISS else value
+        try:
+            data = await self.store.get(io, full)
+        except RedisError as error:
+            return self._forgiven(error, [key], default)
+        return default if data is None else self._codec.loads(data)
+
+    async def has(self, io: IO, key: str, full: str) -> bool:
+        if request := self._claims.request(key, full):
+            return await self._claims.peek(io, request) is not MISS
+        try:
+            return await self.store.ttl(io, full) != -2
+        except RedisError as error:
+            return self._forgiven(error, [key], False)
+
+    async def get_many(self, io: IO, keys: Mapping[str, Any]) -> dict[Any, Any]:
+        """`keys` maps full keys to the caller's. Nothing is claimed: many leases at once invite deadlock."""
+        found, plain, loads = {}, keys, self._codec.loads
+        if any(map(self._may_be_named, map(str, keys.values()))):
+            plain = {}
+            for full, key in keys.items():
+                if not (request := self._claims.request(str(key), full)):
+                    plain[full] = key
+                elif (value := await self._claims.peek(io, request)) is not MISS:
+                    found[key] = value
+        try:
+            stored = await self.store.get_many(io, list(plain))
+        except RedisError as error:
+            return self._forgiven(error, plain.values(), found)
+        for key, data in zip(plain.values(), stored, strict=True):
+            if data is not None:
+                found[key] = loads(data)
+        return found
+
+    async def set(
+        self, io: IO, key: str, full: str, value: object, ttl: Any, default_ttl: float | None, only: str = ""
+    ) -> bool:
+        """A ttl of None is for ever, and one that is not above 0 deletes. `only` is "NX" or "XX"."""
+        request = self._claims.request(key, full, ttl, default_ttl) if self._may_be_named(key) else None
+        ttl = request.ttl if request else default_ttl if ttl is FROM_POLICY else ttl
+        ms = None if ttl is None else int(ttl * 1000)
+        if ms is not None and ms <= 0:
+            return await self.store.ttl(io, full) == -2 if only == "NX" else bool(await self.delete(io, [full]))
+        if request and (not only or (only == "NX" and self._claims.is_claimed_while_absent(full))):
+            return await self._claims.set(io, key, request, value)
+        try:
+            return await self.store.set(io, full, self._codec.dumps(value), ms, only)
+        except RedisError as error:
+            if only:
+                raise
+            return self._forgiven(error, [key], False)
+        finally:
+            if request or self._outage.store.is_in_use:
+                await self._forget(io, [full])
+
+    async def set_many(
+        self, io: IO, items: Sequence[tuple[str, str, object]], ttl: Any, default_ttl: float | None
+    ) -> None:
+        """`items` are (key, full, value)."""
+        plain = {full: self._codec.dumps(value) for key, full, value in items if not self._claims.request(key, full)}
+        for key, full, value in items:
+            if full not in plain:
+                await self.set(io, key, full, value, ttl, default_ttl)
+        seconds = default_ttl if ttl is FROM_POLICY else ttl
+        ms = None if seconds is None else int(seconds * 1000)
+        try:
+            await (self.store.set_many(io, plain, ms) if ms is None or ms > 0 else self.store.delete(io, list(plain)))
+        except RedisError as error:
+            self._forgiven(error, (key for key, _, _ in items), None)
+        finally:
+            await self._outage.forget(io, list(plain))
+
+    async def delete(self, io: IO, keys: Sequence[str]) -> int:
+        try:
+            return await self.store.delete(io, keys)
+        finally:
+            await self._forget(io, keys)
+
+    async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], object] = bool) -> int:
+        try:
+            return await self.store.delete_matching(io, glob, accept)
+        finally:
+            await self._claims.forget(io, filter(accept, filter(glob_regex(glob).fullmatch, self._claims.open_keys())))
+            await self._outage.store.delete_matching(io, glob, accept)
+
+    async def _forget(self, io: IO, keys: Sequence[str]) -> None:
+        await self._outage.forget(io, keys)
+        await self._claims.forget(io, keys)
+
+    def _forgiven(self, error: RedisError, keys: Iterable[object], result: T) -> T:
+        if not self.forgives(error, keys):
+            raise error
+        return result

@@ -1,0 +1,95 @@
+"""What Flask does for the guard."""
+
+import contextlib
+import sys
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from typing import Any
+
+from blinker import Namespace
+from flask import Flask, has_app_context, has_request_context, request, session
+from werkzeug.exceptions import NotFound
+
+from cacheguard.adapter import IO, LOCALE, Functions, OpenClaims, Site, WebHost, fingerprint, key_text, note_context
+
+from . import private
+
+alert = Namespace().signal(
+    "cacheguard-alert"
+)  # sent by the app with alert=cacheguard.Alert, in one worker of the fleet
+
+
+class FlaskHost(WebHost):
+    missing = (NotFound,)
+
+    def __init__(self, app: Flask) -> None:
+        self._app = app
+
+    def background(self) -> AbstractContextManager[object]:
+        return self._app.app_context()  # its teardown closes the app's database sessions
+
+    def current_request(self) -> tuple[object, Mapping[str, Any]] | None:
+        return (request, request.environ) if has_request_context() else None
+
+    def user_id(self) -> object:
+        user = current_user(self._app, vars(private.app_context().g))
+        return user if user is None else user.get_id() if hasattr(user, "get_id") else key_text(user)
+
+    async def describe_user(self, io: IO) -> str | None:
+        return describe_user(current_user(self._app, vars(private.app_context().g)), session, request.environ)
+
+    def locale(self) -> str:
+        babel = sys.modules["flask_babel"] if "babel" in self._app.extensions else None
+        return f"{babel.get_locale()} {babel.get_timezone()}" if babel and has_app_context() else ""
+
+    def watch_locale(self) -> None:
+        if "babel" in self._app.extensions and "flask_babel" in sys.modules:
+            private.watch_locale(lambda: note_context(LOCALE, lambda: current_site().engine.host.locale()))
+
+    def wsgi_app(self) -> Flask:
+        return self._app
+
+    def script_name(self) -> str:
+        return self._app.config["APPLICATION_ROOT"]
+
+    def view_names(self) -> set[str]:
+        return set(self._app.view_functions)
+
+    def in_production(self) -> bool:
+        return not (self._app.debug or self._app.testing)
+
+    def alert(self, incident: object) -> None:
+        alert.send(self._app, alert=incident)
+
+
+def current_user(app: Flask, globals_: Mapping[str, Any]) -> Any:
+    """Flask-Login's authenticated user, or else `g.user`. None for a guest."""
+    user = private.login_user() if hasattr(app, "login_manager") else globals_.get("user")
+    return user if user is not None and getattr(user, "is_authenticated", True) else None
+
+
+def describe_user(user: object, session: Mapping[str, object], environ: Mapping[str, object]) -> str | None:
+    if user is not None:
+        with contextlib.suppress(TypeError):
+            return fingerprint(user)
+    # No user object: the session is all that tells visitors apart, and it vouches for no Authorization header.
+    has_state = session.keys() - private.GUEST_SESSION
+    return repr(sorted(session.items())) if has_state and "HTTP_AUTHORIZATION" not in environ else None
+
+
+def current_site() -> Site:
+    try:
+        return private.app_context().app.extensions["cacheguard"]
+    except KeyError:
+        raise RuntimeError("This app has no cache: call CacheGuard().init_app(app).") from None
+    except LookupError:
+        raise RuntimeError("The cache needs an app context: use `with app.app_context():`.") from None
+
+
+def open_claims() -> OpenClaims:
+    own = vars(private.app_context())
+    return own.get("cacheguard_claims") or own.setdefault("cacheguard_claims", OpenClaims(in_request=True))
+
+
+functions = Functions(lambda: current_site().engine)
+cached = functions.cached

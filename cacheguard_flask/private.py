@@ -1,0 +1,70 @@
+"""Every private name that we use, and every patch that we make, of Flask, Werkzeug, Flask-Login and Flask-Babel.
+
+A new release of one of them can break what is here, and nothing else in this package.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from flask import Flask, Response
+from flask.globals import _cv_app, _cv_request
+
+from cacheguard.adapter import DESCRIBERS, Page, key_text
+
+app_context, request_context = _cv_app.get, _cv_request.get  # what the proxies read, without their cost
+
+# Attributes of a request that the key covers, or that say nothing of the visitor.
+KNOWN_ATTRIBUTES = frozenset({
+    "method", "scheme", "server", "root_path", "path", "query_string", "shallow", "_cached_data", "url_rule",
+    "view_args", "routing_exception", "parameter_storage_class", "dict_storage_class", "list_storage_class",
+    "user_agent_class", "trusted_hosts", "_max_content_length",
+})  # fmt: skip
+GUEST_SESSION = frozenset({"_permanent", "_fresh"})  # what Flask and Flask-Login leave in a guest's session
+RESPONSE_OWN = frozenset({"headers", "response", "direct_passthrough", "_status", "_status_code", "_on_close"})
+LOGIN_USER, BABEL = "_login_user", "_flask_babel"  # in `g`
+
+
+def login_user() -> Any:
+    return sys.modules["flask_login"].current_user._get_current_object()
+
+
+def session_of(context: Any) -> Any:
+    """`context.session` would mark it as accessed."""
+    return context._session
+
+
+def after_request_hooks(context: Any) -> int:
+    return len(context._after_request_functions)
+
+
+def to_response(app: Flask, page: Page, status: str = "") -> Response:
+    response = app.response_class(status=page.status, content_type="text/html")
+    response.response = [page.body]
+    # These headers came out of a response or from the core, so they need not be checked again.
+    response.headers._list = [*page.headers, ("Cache-Status", status)] if status else list(page.headers)
+    if page.attributes:
+        page.restore_attributes(response)
+    return response
+
+
+def intercept_dispatch(app: Flask, intercept: Callable[[Callable[[], Any]], object]) -> None:
+    """It runs after every before_request hook, and also for routes that are added later."""
+    app.dispatch_request = functools.partial(intercept, app.dispatch_request)  # type: ignore[method-assign,assignment]
+
+
+def watch_locale(on_use: Callable[[], object]) -> None:
+    """Everything in Flask-Babel that depends on the locale goes through one function."""
+    babel: Any = sys.modules["flask_babel"]
+    if not hasattr(original := babel._get_current_context, "__wrapped__"):
+        babel._get_current_context = functools.wraps(original)(lambda: on_use() or original())
+
+
+def _lazy_text(text: Any) -> str:
+    """A translation counts as its message, so that one `invalidate` reaches every language."""
+    is_translation = text._func.__module__ == "flask_babel"
+    return key_text((text._func.__name__, text._args, text._kwargs) if is_translation else str(text))
+
+
+DESCRIBERS["flask_babel.speaklater.LazyString"] = _lazy_text

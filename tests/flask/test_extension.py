@@ -1,0 +1,258 @@
+"""The Flask extension."""
+
+import functools
+import secrets
+
+import flask
+import flask_caching
+import flask_login
+import pytest
+from flask.views import MethodView
+from werkzeug.exceptions import NotFound
+
+from cacheguard import ConfigurationError, testing
+from cacheguard_flask import CacheGuard, cached, cached_view
+from tests.helpers import Source, results, start, waiting
+from tests.sites.flask_site import cache, create_app
+
+STORED, HIT = "cacheguard; fwd=uri-miss; stored", "cacheguard; hit"
+
+
+@pytest.fixture
+def make_app(url):
+    apps = []
+
+    def make(**config):
+        apps.append(create_app(URL=url, **config))
+        return apps[-1]
+
+    yield make
+    for app in apps:
+        app.extensions["cacheguard"].guard.close()
+
+
+def within(app, function, *args):
+    with app.app_context():
+        return function(*args)
+
+
+def test_the_plain_api(make_app):
+    with make_app().app_context():
+        assert [cache.add("k", 0), cache.add("k", 1), cache.get("k"), cache.get("no", 7)] == [True, False, 0, 7]
+        cache.set_many({"a": None, "b": [1]}, ttl=10)
+        assert cache.get_many(["a", "b", "no"]) == {"a": None, "b": [1]}
+        testing.advance(cache.guard, 10)
+        assert [cache.get_many(["a", "b"]), cache.delete("k"), cache.delete_many(["k"])] == [{}, True, 0]
+        assert cache.get_or_load("l", lambda: 1) == cache.get("l") == 1
+        cache.clear()
+        assert cache.get("l") is None
+        with pytest.raises(ValueError, match="None to keep"):
+            cache.set("k", 1, 0)
+
+
+def test_several_apps_have_caches_of_their_own(make_app):
+    @cached
+    def name():
+        return flask.current_app.config["CACHEGUARD_PREFIX"]
+
+    apps = [make_app(PREFIX=prefix) for prefix in "ab"]
+    assert [within(app, name) for app in apps * 2] == ["a", "b"] * 2
+    with pytest.raises(RuntimeError, match="app context"):
+        name()
+    with pytest.raises(RuntimeError, match="init_app"):
+        within(flask.Flask("bare"), name)
+
+
+def test_settings_from_the_environment(monkeypatch, make_app):
+    monkeypatch.setenv("SITE_CACHEGUARD_POLICIES__catalog__TTL", "60")
+    monkeypatch.setenv("SITE_CACHEGUARD_POLICIES__catalog__background", "False")
+    monkeypatch.setenv("SITE_CACHEGUARD_LOCAL_MEMORY", "1000000")
+    policy = make_app(CODEC="signed").extensions["cacheguard"].guard.engine.policies.resolve("catalog")
+    assert (policy.ttl, policy.background) == (60, False)
+    with pytest.raises(ConfigurationError, match="Did you mean 'VIEWS'"):
+        make_app(VIEW={})
+
+
+def test_not_found_is_remembered_and_a_background_refresh_has_an_app_context(make_app):
+    source = Source(NotFound("no such thing"))
+    missing, torn_down = cached(key="missing")(lambda: source()), []
+
+    @cached(ttl=10, stale=100, background=True)
+    def app_name():
+        return flask.current_app.name, len(torn_down), source.calls
+
+    app = make_app()
+    app.teardown_appcontext(torn_down.append)
+    with app.app_context():
+        app_name()
+        for _ in range(3):
+            with pytest.raises(NotFound, match="no such thing"):
+                missing()
+        testing.advance(cache.guard, 11)
+        app_name()
+        testing.settle(cache.guard)
+        assert (app_name(), len(torn_down)) == (("site", 0, 1), 1)
+
+
+def test_keys_protects_code_that_gets_computes_and_sets(make_app):
+    app, source = make_app(KEYS={"named:*": 60}), Source(held=True)
+
+    def read():
+        if (value := cache.get("named:k")) is None:
+            cache.set("named:k", value := source())
+        return value
+
+    crowd = [start(within, app, read) for _ in range(10)]
+    waiting(guard := app.extensions["cacheguard"].guard, 9)
+    source.release()
+    assert (results(crowd), source.calls) == (["v1"] * 10, 1)
+    within(app, cache.get, "named:never-set")
+    assert not guard.engine.leases.watchdog.kept
+
+
+def test_the_jinja_tag_is_guarded_and_keeps_escaping(make_app):
+    app, source = make_app(), Source("<b>", held=True)
+
+    def render(part):
+        return flask.render_template_string(
+            "{% cache 60, 'menu', part %}<i>{{ load() }}{{ part }}{% endcache %}", load=source, part=part
+        )
+
+    crowd = [start(within, app, render, 1) for _ in range(10)]
+    waiting(app.extensions["cacheguard"].guard, 9)
+    source.release()
+    assert (results(crowd), source.calls) == (["<i>&lt;b&gt;1"] * 10, 1)
+    assert within(app, render, 2) == "<i>&lt;b&gt;2"
+
+
+@pytest.mark.parametrize("ours_first", [True, False])
+def test_it_runs_beside_flask_caching(ours_first):
+    app, theirs, source = flask.Flask("both"), flask_caching.Cache(config={"CACHE_TYPE": "SimpleCache"}), Source()
+    for extension in [CacheGuard(), theirs][:: 1 if ours_first else -1]:
+        extension.init_app(app)
+    text = "{% cache 60, 'a' %}{{ load() }}{% endcache %}{% guarded_cache 60, 'b' %}{{ load() }}{% endguarded_cache %}"
+    with app.app_context():
+        assert [flask.render_template_string(text, load=source) for _ in range(2)] == ["v1v1"] * 2 and source.calls == 2
+        assert theirs.get(flask_caching.make_template_fragment_key("a")) == "v1"
+
+
+def test_blueprints_method_views_async_views_and_return_forms(make_app):
+    app, shop = make_app(VIEWS={"shop.named": 60}), flask.Blueprint("shop", __name__)
+
+    class Plain(MethodView):
+        def get(self):
+            return {"a": 1}, 200, {"X-Own": "1"}
+
+    class OnMethod(MethodView):
+        get = cached_view(Plain.get)
+
+    async def later():
+        return Plain().get()
+
+    views = {
+        "named": Plain.as_view("named"),
+        "class": cached_view(type("Decorated", (Plain,), {})).as_view("class"),
+        "listed": type("Listed", (Plain,), {"decorators": [cached_view(60)]}).as_view("listed"),
+        "method": OnMethod.as_view("method"),
+        "async": cached_view(later),
+    }
+    for name, view in views.items():
+        shop.add_url_rule(f"/{name}", name, view)
+    app.register_blueprint(shop)
+    for name in views:
+        responses = [app.test_client().get(f"/{name}") for _ in range(2)]
+        assert [(r.json, r.headers["X-Own"], r.headers["Cache-Status"]) for r in responses] == [
+            ({"a": 1}, "1", each) for each in (STORED, HIT)
+        ]
+
+
+def test_a_name_that_matches_no_view_is_reported(make_app, caplog):
+    make_app(VIEWS={"itme": 60}).test_client().get("/item/1")
+    assert "Did you mean 'item'" in caplog.text
+
+
+def test_flask_login(make_app):
+    class User(flask_login.UserMixin):
+        def __init__(self, id):
+            self.id, self.role = id, roles[id]
+
+    app, roles = make_app(), {"a": "admin", "b": "guest"}
+    login = flask_login.LoginManager(app)
+    login.user_loader(User)
+    login.request_loader(lambda request: User(key) if (key := request.headers.get("X-Key")) else None)
+
+    def hello():
+        return flask.render_template_string("{{ current_user.role or 'Log in' }}")
+
+    app.add_url_rule("/page", "page", cached_view(hello))
+    app.add_url_rule("/public", "public", cached_view(scope="public")(lambda: flask.render_template_string("same")))
+    app.add_url_rule("/not-public", "not-public", cached_view(scope="public")(hello))
+    app.add_url_rule("/mine", "mine", flask_login.login_required(cached_view("per_user")(hello)))
+    app.add_url_rule("/inside-out", "inside-out", cached_view("per_user")(flask_login.login_required(hello)))
+
+    def get(path, **headers):
+        response = app.test_client().get(
+            path, headers={name.replace("_", "-"): value for name, value in headers.items()}
+        )
+        return response.text, response.headers.get("Cache-Status")
+
+    assert [get("/page", User_Agent=agent) for agent in "xy"] == [("Log in", STORED), ("Log in", HIT)]
+    assert get("/page", X_Key="a")[0] == "admin"
+    assert [get("/mine", X_Key=key) for key in "aab"] == [("admin", STORED), ("admin", HIT), ("guest", STORED)]
+    assert [get("/public", X_Key=key)[1] for key in "ab"] == [STORED, HIT]
+    assert [get("/not-public", X_Key=key)[0] for key in "ab"] == ["admin", "guest"]
+    roles["a"] = "demoted"
+    assert get("/mine", X_Key="a")[0] == "demoted" and "decorator inside" in get("/inside-out", X_Key="a")[1]
+
+
+def test_a_cookie_set_by_after_this_request_keeps_the_page_out(make_app):
+    app = make_app()
+
+    @app.get("/page")
+    @cached_view
+    def page():
+        flask.after_this_request(lambda response: response.set_cookie("a", "b") or response)
+        return "page"
+
+    assert all("a=b" in app.test_client().get("/page").headers["Set-Cookie"] for _ in range(2))
+
+
+def test_hooks_that_inject_arguments_or_make_sessions_permanent(make_app):
+    app = make_app()
+    app.add_url_rule("/page", "page", cached_view(lambda name: name))
+
+    @app.before_request
+    def before():
+        flask.session.permanent = True
+        flask.request.view_args["name"] = flask.request.headers["X-Name"]
+
+    client = app.test_client()
+    responses = [client.get("/page", headers={"X-Name": name}) for name in "aba"]
+    assert [response.text for response in responses] == list("aba") and responses[2].headers["Cache-Status"] == HIT
+
+
+def test_a_page_that_reads_a_server_side_sessions_id_is_not_stored(make_app):
+    class Session(flask.sessions.SecureCookieSession):
+        def __init__(self, *args):
+            super().__init__(*args)
+            self.sid = secrets.token_hex()
+
+    app = make_app()
+    app.session_interface = type(
+        "Interface", (flask.sessions.SecureCookieSessionInterface,), {"session_class": Session}
+    )()
+    app.add_url_rule("/page", "page", cached_view(lambda: flask.session.sid))
+    assert app.test_client().get("/page").text != app.test_client().get("/page").text
+
+
+def test_a_revoked_key_is_refused_by_a_decorator_inside_the_cache(make_app):
+    app, keys = make_app(VIEWS={"page": 60}), {"k"}
+
+    @app.get("/page", endpoint="page")
+    @functools.wraps(print)
+    def checked():
+        return "secret" if flask.request.headers.get("X-Key") in keys else ("", 401)
+
+    assert app.test_client().get("/page", headers={"X-Key": "k"}).text == "secret"
+    keys.clear()
+    assert app.test_client().get("/page", headers={"X-Key": "k"}).status_code == 401
