@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack, overload
 
 from cacheguard.config import settings
 from cacheguard.config.codecs import Codec, Pickle
@@ -99,13 +99,15 @@ class Guard:
         found = self._look(key, load, policy, fields)
         return run(self.engine.read(SYNC, found)).get() if type(found) is Request else found
 
+    @overload
     async def aget_or_load(
-        self,
-        key: str,
-        load: Callable[[], Awaitable[T] | T],
-        policy: PolicySpec = None,
-        **fields: Unpack[PolicyFields],
-    ) -> T:
+        self, key: str, load: Callable[[], Awaitable[T]], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
+    ) -> T: ...
+    @overload
+    async def aget_or_load(
+        self, key: str, load: Callable[[], T], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
+    ) -> T: ...
+    async def aget_or_load(self, key: str, load: Callable[[], object], policy: PolicySpec = None, **fields: Any) -> Any:
         """`load` may be async or not. One that is not runs on the event loop."""
         found = self._look(key, load, policy, fields)
         return (await self.engine.read(ASYNC, found)).get() if type(found) is Request else found

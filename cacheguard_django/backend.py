@@ -141,13 +141,19 @@ class GuardedCache(private.BackendInternals):
         value = self._local(full, VERBATIM)
         return run(self._load(SYNC, key, full, default, timeout)).get() if value is MISS else value
 
+    @overload
     async def aget_or_set(
-        self,
-        key: object,
-        default: Callable[[], Awaitable[T] | T] | T,
-        timeout: Any = DEFAULT_TIMEOUT,
-        version: int | None = None,
-    ) -> T:
+        self, key: object, default: Callable[[], Awaitable[T]], timeout: Any = ..., version: int | None = None
+    ) -> T: ...
+    @overload
+    async def aget_or_set(
+        self, key: object, default: Callable[[], T], timeout: Any = ..., version: int | None = None
+    ) -> T: ...
+    @overload
+    async def aget_or_set(self, key: object, default: T, timeout: Any = ..., version: int | None = None) -> T: ...
+    async def aget_or_set(
+        self, key: object, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
+    ) -> Any:
         if not callable(default):
             with self._forgiving(key):
                 return await super().aget_or_set(key, default, timeout, version)

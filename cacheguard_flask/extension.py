@@ -3,7 +3,7 @@
 import argparse
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeVar, Unpack, overload
 
 import click
 from flask import Flask
@@ -104,13 +104,15 @@ class CacheGuard:
     ) -> T:
         return current_site().guard.get_or_load(key, load, policy, **fields)
 
+    @overload
     async def aget_or_load(
-        self,
-        key: str,
-        load: Callable[[], Awaitable[T] | T],
-        policy: PolicySpec = None,
-        **fields: Unpack[PolicyFields],
-    ) -> T:
+        self, key: str, load: Callable[[], Awaitable[T]], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
+    ) -> T: ...
+    @overload
+    async def aget_or_load(
+        self, key: str, load: Callable[[], T], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
+    ) -> T: ...
+    async def aget_or_load(self, key: str, load: Callable[[], object], policy: PolicySpec = None, **fields: Any) -> Any:
         return await current_site().guard.aget_or_load(key, load, policy, **fields)
 
     def _set(self, key: str, value: object, ttl: object, only: str) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from cacheguard.config import settings
 from cacheguard.filters.filter import Filter
-from cacheguard.read.request import Request
+from cacheguard.read.request import Request, Result
 from cacheguard.runtime.io import IO
 
 Doubt = tuple[Filter, object]  # a denial that the source is to check
@@ -35,9 +35,10 @@ class Filters:
                     doubts.append((known, member))
         return doubts
 
-    async def correct(self, io: IO, request: Request, doubts: Sequence[Doubt], value: object) -> None:
-        """The source gave a value all the same. An empty list or a False is no proof that the thing exists."""
-        if not isinstance(value, bool | int | str | list | tuple | dict | set) or value:
+    async def correct(self, io: IO, request: Request, doubts: Sequence[Doubt], result: Result) -> None:
+        """Teach the filters what the source had after all. An empty list or a False is no proof that a thing exists."""
+        empty = isinstance(result.value, bool | int | str | list | tuple | dict | set) and not result.value
+        if result.outcome == "miss" and not (empty or result.raises or request.load.is_missing(result.value)):
             for known, member in doubts:
                 request.source.counts.filter_errors += 1
                 await known.found_unknown(io, member)

@@ -11,7 +11,7 @@ revoked. That is why an invalidation always wins. While Redis is away, the same 
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from cacheguard.config.policy import NO_FALLBACK
 from cacheguard.errors import SerializationError, StoreDown, TooManyMisses, Unavailable
@@ -42,7 +42,7 @@ class Screen(Protocol):
     async def check(self, io: IO, request: Request) -> Sequence[Any] | None:
         """None if there is no such thing. Otherwise the filters' denials that the source is to check."""
 
-    async def correct(self, io: IO, request: Request, doubts: Sequence[Any], value: object) -> None: ...
+    async def correct(self, io: IO, request: Request, doubts: Sequence[Any], result: Result) -> None: ...
 
 
 class Reader(PerProcess):
@@ -64,20 +64,28 @@ class Reader(PerProcess):
         self.has_read = False
 
     async def read(self, io: IO, request: Request) -> Result:
-        """The one entrance. It goes round again if the key only redirects to a variant."""
+        """The one entrance."""
+        doubts: Sequence[object] | None = ()
+        if request.checks and (doubts := await self.screen.check(io, request)) is None:
+            return Result(request.load.not_found(request.source), "denied")
         if request.source.policy.scope == "user":
             request = await for_user(io, self.host, request)
-        while True:
-            follows = request.may_vary and request.purpose == "read"
-            redirect = self.local.get(request.key, request.audience + REDIRECTED) if follows else MISS
+        while True:  # once more for each redirect to a variant
+            redirect = MISS
+            if request.key in self.local.copies and request.purpose == "read":
+                redirect = self.local.get(request.key, request.audience + REDIRECTED)
             if redirect is MISS:
                 read = Read(self, io, request)
+                read.doubted = bool(doubts)
                 try:
-                    result = await read.run()
+                    found = await read.find()
+                    result = found if isinstance(found, Result) else await read.load(found)
                 except BaseException:
                     read.clean_up()
                     raise
                 if type(redirect := result.value) is not Redirect:
+                    if doubts:
+                        await self.screen.correct(io, request, doubts, result)
                     return result
             request = await follow(io, self.host, request, redirect)
             if request.purpose == "read" and (value := self.local.get(request.key, request.audience)) is not MISS:
@@ -97,19 +105,6 @@ class Read:
         self.reader, self.io, self.request, self.store = reader, io, request, reader.store
         self.token = new_claim_token() if request.purpose == "claim" else new_token()
         self.began = self.asked_at = monotonic()
-
-    async def run(self) -> Result:
-        request, doubts = self.request, cast(Sequence[Any] | None, ())
-        if request.checks and (doubts := await self.reader.screen.check(self.io, request)) is None:
-            return Result(request.load.not_found(request.source), "denied")
-        self.doubted = bool(doubts)
-        found = await self.find()
-        if isinstance(found, Result):
-            return found
-        result = await self.load(found)
-        if doubts and result.outcome == "miss" and not (result.raises or request.load.is_missing(result.value)):
-            await self.reader.screen.correct(self.io, request, doubts, result.value)
-        return result
 
     # Finding a value, or the right to load it
 

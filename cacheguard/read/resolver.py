@@ -45,44 +45,32 @@ class Resolver:
         default_ttl: float | None = FROM_POLICY,
     ) -> Request:
         """`declared` is the caller's policy, which KEYS may add to. `name` and `arguments` are a function's."""
-        policy, scopes, family = declared, [(declared, arguments)], ""
+        policy, family = declared, ""
+        scopes: tuple[tuple[Policy, Arguments], ...] = ((declared, arguments),)
         if self._policies.keys and (found := self._policies.for_key(key)) and (ruled := found[0].policy):
-            policy, scopes = (
-                self._policies.combine(ruled, declared),
-                [(ruled, found[1]), (declared, {**found[1], **arguments})],
-            )
-            name = name or found[0].glob
+            policy, name = self._policies.combine(ruled, declared), name or found[0].glob
+            scopes = ((ruled, found[1]), (declared, arguments := {**found[1], **arguments}))
         elif not name and declared.has_limits and (start := _FAMILY.match(key)):
             family = f"{start[0]}*"
-        if declared.arguments:
-            require_arguments(declared, scopes[-1][1], f"The key {key!r}")
+        if declared.arguments and not declared.arguments <= arguments.keys():
+            require_arguments(declared, arguments, f"The key {key!r}")
         if ttl is FROM_POLICY:
             ttl = policy.ttl if default_ttl is FROM_POLICY or policy.sets("ttl") else default_ttl
-        source = self.source(name or policy.name, policy, family)
+        source = self._sources.get((name or policy.name, policy, family)) or self.source(
+            name or policy.name, policy, family
+        )
         if not self._host.caches:
             return Request(full_key, source, load, ttl, audience, "alone", False, (), ())
-        tags = self.tags(scopes) if policy.tags else ()
-        return Request(
-            full_key, source, load, ttl, audience, purpose, may_vary, tags, (*scopes,) if policy.arguments else ()
-        )
+        tags, checks = self.tags(scopes) if policy.tags else (), scopes if policy.validate or policy.filters else ()
+        return Request(full_key, source, load, ttl, audience, purpose, may_vary, tags, checks)
 
     def page_request(
         self, key: str, source: Source, load: Load, arguments: Arguments, tags: Sequence[str], url: str | None
     ) -> Request:
         """VIEWS has given the page its policy, and its own key says what it varies by."""
-        scopes = ((source.policy, arguments),)
-        return Request(
-            key,
-            source,
-            load,
-            source.policy.ttl,
-            source.policy.audience,
-            "read",
-            False,
-            (*tags, *self.tags(scopes)),
-            scopes,
-            url,
-        )
+        policy, scopes = source.policy, ((source.policy, arguments),)
+        tags = (*tags, *self.tags(scopes))
+        return Request(key, source, load, policy.ttl, policy.audience, "read", False, tags, scopes, url)
 
     def source(self, name: str, policy: Policy, family: str = "") -> Source:
         source = self._sources.get((name, policy, family))

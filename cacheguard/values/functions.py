@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, cast
 
 from cacheguard.config import settings
 from cacheguard.config.arguments import (
+    NO_ARGUMENTS,
     binder,
     fill,
     function_identity,
@@ -22,7 +23,7 @@ from cacheguard.config.policies import Declaration, compile_glob, require_argume
 from cacheguard.config.policy import Policy
 from cacheguard.errors import ConfigurationError
 from cacheguard.read.engine import Engine
-from cacheguard.read.request import MISS, Load, Request
+from cacheguard.read.request import MISS, Arguments, Load, Request
 from cacheguard.runtime.io import ASYNC, SYNC, run
 from cacheguard.stores.keys import digest
 from cacheguard.values.lists import ListLoad, read_list
@@ -64,7 +65,7 @@ class CachedFunction:
             raise ConfigurationError(f"{self.name} is a generator, which cannot be stored. Return a list.")
         self._bind, self.parameters = binder(function), tuple(inspect.signature(function).parameters)
         require_arguments(declaration.own, self.parameters, self.name)
-        self.key = self._key_function(self._template)
+        self._from_arguments = None if callable(self._template) else self._key_maker(self._template)
         self._bindings: weakref.WeakKeyDictionary[Engine, _Binding] = weakref.WeakKeyDictionary()
         self._last: tuple[Engine | None, Any] = (None, None)
 
@@ -87,15 +88,21 @@ class CachedFunction:
         self._last = (engine, binding)
         return binding
 
+    def key(self, args: Args, kwargs: Kwargs) -> str:
+        if self._from_arguments:
+            return self._from_arguments(self._bind(args, kwargs))
+        return f"{self._template(*args, **kwargs)}"  # type: ignore[misc,operator]
+
     def look(self, args: Args, kwargs: Kwargs, local: bool = True) -> Any:
         """A local hit, or else the Request that gets the value."""
         engine = self._get_engine()
         last, binding = self._last
         policy, audience, loose_tags = binding if last is engine else self.binding(engine)
-        key = self.key(args, kwargs)
+        arguments = self._bind(args, kwargs) if self._from_arguments or policy.arguments else NO_ARGUMENTS
+        key = self._from_arguments(arguments) if self._from_arguments else self.key(args, kwargs)
         full = engine.make_key(key)
         if loose_tags:
-            audience += repr([fill(tag, self._bind(args, kwargs)) for tag in loose_tags])
+            audience += repr([fill(tag, arguments) for tag in loose_tags])
         if local and (value := engine.local.get(full, audience)) is not MISS:
             return value
         load = (
@@ -103,7 +110,7 @@ class CachedFunction:
             if self.page_size
             else Load(self.function, args, kwargs)
         )
-        return engine.request(key, full, load, policy, audience, name=self.name, arguments=self._bind(args, kwargs))
+        return engine.request(key, full, load, policy, audience, name=self.name, arguments=arguments)
 
     def wrapper(self) -> Any:
         """What takes the function's place."""
@@ -166,23 +173,19 @@ class CachedFunction:
     async def _whole_list(self, /, *args: Any, **kwargs: Any) -> object:
         return await read_list(self._get_engine(), self.io, self.request(args, kwargs), None)
 
-    def _key_function(self, key: object) -> Callable[[Args, Kwargs], str]:
-        bind, head = self._bind, self._head
-        if callable(key):
-            return lambda args, kwargs: f"{key(*args, **kwargs)}"
-        if isinstance(key, str):
-            for name in placeholders(key) - set(self.parameters):
+    def _key_maker(self, template: object) -> Callable[[Arguments], str]:
+        if isinstance(template, str):
+            for name in placeholders(template) - set(self.parameters):
                 raise ConfigurationError(
                     f"{self.name}, in its key: {settings.unknown('argument', name, self.parameters)}"
                 )
-            filled = key_template(key)
-            return lambda args, kwargs: filled(bind(args, kwargs))
-        if key is not None or "<lambda>" in self.name:
+            return key_template(template)
+        if template is not None or "<lambda>" in self.name:
             raise ConfigurationError(f"{self.name} needs a key: a template such as 'product:{{pk}}', or a function.")
 
-        def default_key(args: Args, kwargs: Kwargs) -> str:
-            text = ",".join(map(key_text, bind(args, kwargs).values()))
-            return f"{head}({text if len(text) <= _MAX_KEY_TEXT else digest(text)})"
+        def default_key(arguments: Arguments) -> str:
+            text = ",".join(map(key_text, arguments.values()))
+            return f"{self._head}({text if len(text) <= _MAX_KEY_TEXT else digest(text)})"
 
         return default_key
 

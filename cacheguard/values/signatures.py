@@ -1,6 +1,6 @@
 """What type checkers see of `@cached`."""
-# mypy: disable-error-code="overload-overlap"
 
+# mypy: disable-error-code="overload-overlap"
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
 
