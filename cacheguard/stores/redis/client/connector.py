@@ -39,12 +39,18 @@ class Connector:
             opener = unused.pop()
         except IndexError:
             opener = self._make(timeout, protocol)
+        connected = None
         try:
-            opener.disconnect()
-            opener.connect()
-            connected, opener._sock = opener._sock, None
-            opener.disconnect()
-            return Connection(connected)
+            try:
+                opener.disconnect()
+                opener.connect()
+                connected, opener._sock = opener._sock, None
+                opener.disconnect()
+                return Connection(connected)
+            except BaseException:
+                if connected:  # the finalizer of an open socket would swallow the next handler's exception
+                    connected.close()
+                raise
         except Exception as error:
             reraise_interruption(error)
             if isinstance(error, redis.ConnectionError | redis.TimeoutError):
