@@ -85,3 +85,10 @@ def make_site(request, configure, server, route):
 @pytest.fixture
 def site(make_site):
     return make_site()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.path.parent.name == "slow":
+            item.add_marker("slow")

@@ -84,6 +84,8 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
                 total = int(data or b"0") + delta
             except ValueError:
                 raise ResponseError("value is not an integer") from None
+            if not -(2**63) <= total < 2**63:
+                raise ResponseError("increment or decrement would overflow")
             self._put(key, b"%d" % total, ttl if ttl >= 0 else None)
             self._revoke(key)
             return total

@@ -300,6 +300,7 @@ def test_code_that_gets_computes_and_sets_computes_once(cache):
 
 
 @pytest.mark.parametrize("impatient", [False, True])
+@pytest.mark.slow
 def test_a_set_is_dropped_if_the_key_was_deleted_since_its_get(cache, impatient):
     sources = [Source("old", held=True) for _ in range(1 + impatient)]
     computing = []
@@ -388,6 +389,7 @@ def test_a_wrong_location_is_a_clear_error_without_the_password(configure):
 
 
 @pytest.mark.parametrize("ends", [False, True])
+@pytest.mark.slow
 def test_a_get_that_no_set_follows_neither_stalls_nor_multiplies_loads(cache, ends):
     start(in_request(default_cache.get) if ends else default_cache.get, "named:k").result(5)
     source = Source()

@@ -69,6 +69,7 @@ class Shop:
             self.product(pk)
 
 
+@pytest.mark.slow
 def test_a_flood_of_random_ids_reaches_neither_the_source_nor_redis(server, make_guard):
     guard, chance = make_guard(server.url), random.Random(7)
     shop = Shop(guard, set(range(100_000)))
@@ -107,6 +108,7 @@ def test_adds_before_and_during_a_rebuild_survive_it_and_only_one_rebuild_runs(u
 
 
 @pytest.mark.parametrize("lost", ["everything", "", ":bitmap", ":log", ":stamp"])
+@pytest.mark.slow
 def test_after_an_eviction_no_member_is_denied(server, make_guard, lost):
     rows = list(range(100))
     guards = [make_guard(server.url) for _ in range(2)]

@@ -64,6 +64,7 @@ def test_healthy_traffic_with_expiries_and_a_slow_reload_raises_nothing(fleet):
     assert fleet.alerts == []
 
 
+@pytest.mark.slow
 def test_a_hot_key_whose_hit_rate_falls(fleet):
     def churn(guard):
         for _ in range(200):
@@ -126,6 +127,7 @@ def test_a_filter_that_is_out_of_date(fleet):
     assert fleet.told("filter_outdated") == [False, True]
 
 
+@pytest.mark.slow
 def test_a_dead_redis_is_announced_by_the_frameworks_signal(make_site):
     alerts = []
 
@@ -183,6 +185,7 @@ def test_the_example_alert_rules_use_metrics_that_exist(fleet):
     assert used and used <= exported
 
 
+@pytest.mark.slow
 def test_explain_a_key(make_site):
     site, source = (
         make_site(KEYS={"product:{pk}": {"ttl": 100, "jitter": 0, "stale": 50, "tags": "product:{pk}"}}),
@@ -241,6 +244,7 @@ def test_explain_a_url(make_site):
         ("CONFIG SET requirepass hunter2", "fault", "reachability"),
     ],
 )
+@pytest.mark.slow
 def test_doctor_finds(make_guard, harm, level, check):
     with Redis("--maxmemory", "100mb", "--maxmemory-policy", "allkeys-lfu") as server:
         server.client.set("busy", 1)

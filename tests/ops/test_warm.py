@@ -18,6 +18,7 @@ def urls(site, *paths):
     return [f"http://{site.host}{path}" for path in paths]
 
 
+@pytest.mark.slow
 def test_after_a_warm_up_of_1000_pages_a_crowd_causes_no_render(make_site):
     site = make_site(WARM={"urls": lambda: [f"/thing/{n}" for n in range(1000)]})
     site.page(lambda r: r.base_template(), path="thing/<int:pk>")
@@ -103,6 +104,7 @@ def test_a_sitemap_index_is_rendered_in_this_process(site):
     assert site.get("/page?a=1&b=2").cache == "hit"
 
 
+@pytest.mark.slow
 def test_the_pages_that_were_hottest_are_warmed_after_a_purge(site):
     site.page(lambda r: "page")
     for query in ["hot"] * 30 + ["cold"]:
@@ -149,6 +151,7 @@ def test_each_refresh_happens_once_and_a_failed_one_keeps_the_old_value(server, 
     assert (source.calls, functions[0]()) == (1, "v2")
 
 
+@pytest.mark.slow
 def test_with_keep_visitors_never_render_and_sigterm_stops_it(make_site, server):
     views = {"item": {"ttl": 2, "jitter": 0}}
     site = make_site(VIEWS=views)

@@ -365,6 +365,7 @@ def test_pages_are_cached_on_the_embedded_store(make_site):
     assert [site.get().cache, site.get().cache] == [STORED, HIT]
 
 
+@pytest.mark.slow
 def test_random_visitors_get_from_a_cached_view_what_the_bare_one_gives(site):
     chance = random.Random(4)
     parts = [case[0] for case in READS.values()] + [

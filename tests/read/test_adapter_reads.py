@@ -63,6 +63,7 @@ def test_a_delete_during_a_load_leaves_no_old_value(make_cache):
     assert (slow.result(5), read("k", old)) == ("old", "new")
 
 
+@pytest.mark.slow
 def test_of_5000_keys_at_most_3_percent_expire_in_one_second_and_none_late(make_cache, server):
     guard, read, _ = make_cache(ttl=600)
     keys = [f"k{number}" for number in range(5000)]

@@ -95,6 +95,7 @@ def test_no_read_after_an_update_gets_the_older_value(strong):
     assert [read(2), read(3)] == [2, 2]
 
 
+@pytest.mark.slow
 def test_without_etcd_reads_go_to_the_source_and_updates_fail(server, make_guard):
     with Etcd() as etcd:
         guard = make_guard(server.url, etcd=etcd.url)
@@ -149,6 +150,7 @@ def reader(url, etcd, row, finished, counts):
 
 
 @pytest.mark.parametrize("with_etcd", [False, True])
+@pytest.mark.slow
 def test_a_history_with_a_killed_writer_and_a_lossy_failover_has_no_old_read(with_etcd):
     row, finished, die = (spawn.Value("i", 0, lock=False) for _ in range(3))
     counts = spawn.Array("i", 3)

@@ -19,7 +19,7 @@ def outcomes(guard, source, count, **policy):
     return seen
 
 
-def test_a_failing_source_sees_only_probes_while_its_breaker_is_open(guard):
+def test_a_failing_source_sees_only_trials_while_its_breaker_is_open(guard):
     source = Source(OSError("down"))
     assert set(outcomes(guard, source, 100, breaker=True)) == {"unavailable"} and source.calls == 20
     testing.advance(guard, 10)

@@ -44,14 +44,15 @@ def test_a_write_by_any_client_drops_the_copy(server, local, command):
     assert local.get_or_load("k", lambda: "v2") == "v2"
 
 
-def test_when_the_link_drops_the_tier_is_emptied_and_then_works_again(server, local):
+def test_when_the_tracker_drops_the_tier_is_emptied_and_then_works_again(server, local):
     server.client.client_kill_filter(_type="pubsub")
     server.client.set("k", pickle.dumps("v2"))
     assert local.get_or_load("k", Source()) == "v2"
     make_local(local, lambda: local.get_or_load("k", Source()))
 
 
-def test_with_the_link_silently_cut_no_old_value_is_served_after_a_second(server, make_guard):
+@pytest.mark.slow
+def test_with_the_tracker_silently_cut_no_old_value_is_served_after_a_second(server, make_guard):
     with Cable(server.port) as cable:
         guard = make_guard(cable.url)
         make_local(guard, lambda: guard.get_or_load("k", lambda: "v1"))
@@ -112,6 +113,7 @@ def test_a_tag_reaches_another_processs_copies_and_adds_no_round_trip(server, ma
 
 
 @pytest.mark.parametrize(("key_length", "value_length"), [(10, 2000), (3000, 10), (10, 10)])
+@pytest.mark.slow
 def test_memory_stays_within_the_limit(server, make_guard, key_length, value_length):
     limit = 1_000_000
     guard = make_guard(server.url, local_memory=limit)
@@ -131,6 +133,7 @@ def test_memory_stays_within_the_limit(server, make_guard, key_length, value_len
     assert limit / 2 < guard.engine.local.size <= limit and used <= limit
 
 
+@pytest.mark.slow
 def test_not_found_entries_do_not_push_out_real_values(server, make_guard):
     guard = make_guard(server.url, local_memory=500_000)
     make_local(guard, lambda: guard.get_or_load("real", lambda: "v"))
@@ -146,6 +149,7 @@ def zipf(chance, keys, count):
     )
 
 
+@pytest.mark.slow
 def test_on_zipf_with_a_scan_the_hit_rate_beats_an_lru_of_the_same_size(server, make_guard):
     guard, chance = make_guard(server.url, local_memory=600_000), random.Random(1)
     make_local(guard, lambda: guard.get_or_load("k", lambda: 1))
@@ -166,6 +170,7 @@ def test_on_zipf_with_a_scan_the_hit_rate_beats_an_lru_of_the_same_size(server, 
     assert counted(guard, "local_hits") > 1.05 * lru_hits
 
 
+@pytest.mark.slow
 def test_the_true_top_100_are_found_among_a_million_keys():
     hot, reads = HotKeys(), zipf(random.Random(2), 1_000_000, 1_000_000)
     for number, key in enumerate(reads):
@@ -176,6 +181,7 @@ def test_the_true_top_100_are_found_among_a_million_keys():
     assert len(hot._tallies) <= 8192
 
 
+@pytest.mark.slow
 def test_hot_keys_are_merged_across_the_fleet(server, make_guard):
     guards = [make_guard(server.url) for _ in range(2)]
 

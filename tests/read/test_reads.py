@@ -113,6 +113,7 @@ def test_no_ttl_lasts_until_invalidated(guard):
     assert guard.get_or_load("k", lambda: "v2", ttl=None) == "v1"
 
 
+@pytest.mark.slow
 def test_jitter_spreads_expiry_and_never_lengthens(server, make_guard):
     guard, lives = make_guard(server.url), []
     for number in range(5000):
@@ -124,6 +125,7 @@ def test_jitter_spreads_expiry_and_never_lengthens(server, make_guard):
 
 
 @pytest.mark.parametrize(("stale", "age"), [(0, 99.2), (50, 120)], ids=["early", "stale"])
+@pytest.mark.slow
 def test_only_the_caller_that_refreshes_waits(guard, stale, age):
     policy = {"ttl": 100, "jitter": 0, "stale": stale}
     guard.get_or_load("k", lambda: time.sleep(0.4) or "v1", **policy)
@@ -316,6 +318,7 @@ def test_when_the_loading_task_is_cancelled_a_waiter_takes_over(guard):
     assert asyncio.run(main()) == ["v"] * 4
 
 
+@pytest.mark.slow
 def test_after_load_timeout_a_waiter_takes_over_and_the_first_caller_still_gets_its_value(guard):
     stuck = Source("late", held=True)
     first = start(guard.get_or_load, "k", stuck, load_timeout=0.3)
