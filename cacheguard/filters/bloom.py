@@ -72,7 +72,12 @@ class Bloom:
             bits[position] = 1
 
     def __contains__(self, member: str) -> bool:
-        return all(map(self.bits.__getitem__, self.positions(member)))
+        bits, start = self.bits, 0
+        for offset in self._hashes(member):  # not through `positions`: a flood of denials spends its time here
+            if not bits[start + offset]:
+                return False
+            start += self.slice_bits
+        return True
 
     def members_for(self, bits_set: int) -> int:
         """About how many members set this many bits."""

@@ -7,7 +7,8 @@ knows the copy to be current. In every other state, and on every error, the answ
 import contextlib
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterable
 from time import monotonic
 from typing import Any
 
@@ -21,7 +22,7 @@ from cacheguard.read.stamps import has_changed, provisional
 from cacheguard.read.watchdog import FleetSlot
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import ASYNC, IO, SYNC, run
-from cacheguard.runtime.process import PerProcess, check_fork
+from cacheguard.runtime.process import PerProcess, check_fork, unforked
 from cacheguard.runtime.threads import ThrottledLog, log
 from cacheguard.stores.base import FilterState
 from cacheguard.stores.keys import OURS, digest
@@ -69,7 +70,7 @@ class Filter(PerProcess):
         self._copy: _Copy | None = None
         self._shape: tuple[str, Bloom] | None = None  # the generation that adds are hashed for
         self._not_before: dict[str, float] = {}
-        self._spent: dict[str, list[float]] = {}
+        self._spent: dict[str, list[float]] = defaultdict(list)
         self._added = 0
         self.outdated_at: float | None = None  # when a row was last found that the filter did not know
 
@@ -125,7 +126,8 @@ class Filter(PerProcess):
         }
 
     async def may_contain(self, io: IO, member: object) -> bool:
-        check_fork()
+        if not unforked[0]:
+            check_fork()
         text, copy = canonical(member), self._copy
         # The watch is read before the bits: a sync sets bits first, and only then replaces the watch.
         current = copy and copy.watch and copy.watch.holds()
@@ -141,9 +143,9 @@ class Filter(PerProcess):
             return await self._catch_up(io, copy.header["highest"], text)
         return False
 
-    async def may_check(self, io: IO) -> bool:
+    def may_check(self, io: IO) -> Awaitable[bool]:
         """Whether a denial may go to the source all the same, to find rows that arrived behind our back."""
-        return await self._afford(io, "checks", CHECKED_DENIALS)
+        return self._afford(io, "checks", CHECKED_DENIALS)
 
     async def found_unknown(self, io: IO, member: object) -> None:
         self.outdated_at = self._engine.clock.now()
@@ -153,7 +155,7 @@ class Filter(PerProcess):
 
     async def _afford(self, io: IO, what: str, rate: Rate) -> bool:
         # This process's own count comes first, so that a flood causes no I/O.
-        now, spent = self._engine.clock.now(), self._spent.setdefault(what, [])
+        now, spent = self._engine.clock.now(), self._spent[what]
         if len(spent) >= rate.amount and spent[-rate.amount] > now - rate.seconds:
             return False
         spent[:] = [*spent[-rate.amount :], now]

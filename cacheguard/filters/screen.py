@@ -27,7 +27,7 @@ class Filters:
                     counts.invalid += 1
                     return None
             for name, filter_name in policy.filters.items():
-                known, member = self.named(filter_name), arguments.get(name)
+                known, member = self.by_name.get(filter_name) or self.named(filter_name), arguments.get(name)
                 if member is not None and not await known.may_contain(io, member):
                     if not await known.may_check(io):
                         counts.denied += 1

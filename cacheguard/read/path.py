@@ -35,6 +35,7 @@ from cacheguard.runtime.threads import ThrottledLog
 from cacheguard.stores.base import Mode, Store
 from cacheguard.stores.entry import COOLING, Entry, Found
 
+_DENIED = Result(None, "denied")
 _COOL_FOR = 1.0  # seconds after a failed refresh in which nobody tries again
 
 
@@ -67,7 +68,7 @@ class Reader(PerProcess):
         """The one entrance."""
         doubts: Sequence[object] | None = ()
         if request.checks and (doubts := await self.screen.check(io, request)) is None:
-            return Result(request.load.not_found(request.source), "denied")
+            return _DENIED if (value := request.load.not_found(request.source)) is None else Result(value, "denied")
         if request.source.policy.scope == "user":
             request = await for_user(io, self.host, request)
         while True:  # once more for each redirect to a variant
