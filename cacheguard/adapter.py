@@ -1,7 +1,7 @@
 """The core's public names for framework adapters. Sites have no need of them."""
 
 from cacheguard.config import settings
-from cacheguard.config.arguments import DESCRIBERS, fill, key_text, placeholders, row_text
+from cacheguard.config.arguments import DESCRIBERS, fill, key_text, placeholders
 from cacheguard.config.policies import Declaration, PolicySpec
 from cacheguard.config.policy import PolicyFields, Seconds
 from cacheguard.filters.filter import FILTER_FIELDS
@@ -11,14 +11,15 @@ from cacheguard.pages.recorder import Recorder, Watched, attribute_text, fingerp
 from cacheguard.pages.render import CachedView
 from cacheguard.pages.serve import refusal_page
 from cacheguard.pages.visit import Visit, view_identity
-from cacheguard.read.request import MISS, Result
+from cacheguard.read.request import LOCALE, MISS, VERBATIM, Result
 from cacheguard.read.resolver import FROM_POLICY
-from cacheguard.read.variants import LOCALE, note_context
+from cacheguard.read.variants import note_context
+from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import ASYNC, IO, SYNC, run
 from cacheguard.site import SETTINGS, Site, commands
 from cacheguard.stores.keys import digest, escape_glob
 from cacheguard.stores.redis.client.topology import Cluster, SentinelService, Server, Servers, Topology, from_url
-from cacheguard.values.claims import VERBATIM, KeyRules, OpenClaims
+from cacheguard.values.claims import KeyRules, OpenClaims
 from cacheguard.values.functions import Functions
 from cacheguard.values.signatures import Cached, CachedOptions, Decorator
 
@@ -28,5 +29,5 @@ __all__ = [
     "PolicyFields", "PolicySpec", "Recorder", "Rendered", "Result", "SETTINGS", "SYNC", "Seconds", "SentinelService",
     "Server", "Servers", "Site", "Topology", "VERBATIM", "Visit", "Watched", "WebHost", "attribute_text", "commands",
     "digest", "escape_glob", "fill", "fingerprint", "from_url", "key_text", "note_context", "placeholders",
-    "refusal_page", "row_text", "run", "settings", "view_identity", "watching",
+    "refusal_page", "reraise_interruption", "run", "settings", "view_identity", "watching",
 ]  # fmt: skip

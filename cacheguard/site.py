@@ -44,7 +44,7 @@ class Site:
         return commands().run_command(self._parts, options, out)
 
     def check(self, declarations: Iterable[Declaration] = ()) -> list[str]:
-        """Raises for an unknown policy or filter. Returns a warning for each line of VIEWS without a view."""
+        """Raises for an unknown policy or filter. Returns a warning for each rule of VIEWS without a view."""
         policies = self.engine.policies
         used = [*policies.named.values(), *map(policies.declared, declarations)]
         used += [each.binding(self.engine).policy for each in self._parts.functions.all]

@@ -1,6 +1,6 @@
 """`@cached` on the site's cache."""
 
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar, Unpack, overload
 
 from cacheguard.adapter import Cached, CachedOptions, Decorator, PolicySpec
@@ -13,9 +13,7 @@ R = TypeVar("R")
 
 
 @overload
-def cached(function: Callable[P, Coroutine[Any, Any, R]], /) -> Cached[P, Coroutine[Any, Any, R], Awaitable[None]]: ...  # type: ignore[overload-overlap]
-@overload
-def cached(function: Callable[P, R], /) -> Cached[P, R, None]: ...
+def cached(function: Callable[P, R], /) -> Cached[P, R]: ...
 @overload
 def cached(policy: PolicySpec = None, *, models: Models = (), **options: Unpack[CachedOptions]) -> Decorator: ...
 def cached(policy: Any = None, *, models: Models = (), **options: Any) -> Any:

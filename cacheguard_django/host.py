@@ -12,6 +12,7 @@ from django.db import connections
 from django.dispatch import Signal
 from django.http import Http404
 from django.urls import get_resolver
+from django.utils import timezone, translation
 from django.utils.timezone import get_current_timezone_name
 from django.utils.translation import get_language
 
@@ -55,6 +56,12 @@ def current_locale() -> str:
 _note_locale = functools.partial(note_context, LOCALE, current_locale)
 
 
+@contextlib.contextmanager
+def _in_locale(language: str | None, zone: Any) -> Iterator[None]:
+    with translation.override(language), timezone.override(zone):
+        yield
+
+
 def _user() -> object:
     user = getattr(current_request.get(), "user", None)
     return user if user is not None and getattr(user, "is_authenticated", True) else None
@@ -96,6 +103,12 @@ class DjangoHost(WebHost):
 
     def locale(self) -> str:
         return current_locale()
+
+    def keep_locale(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
+        return functools.partial(_in_locale, get_language(), timezone.get_current_timezone())
+
+    def databases(self) -> list[str]:
+        return list(settings.DATABASES)
 
     def watch_locale(self) -> None:
         private.watch_locale(_note_locale)

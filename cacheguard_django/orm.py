@@ -1,4 +1,4 @@
-"""Ties models to the cache: filters learn of saves, and committed changes invalidate tags."""
+"""Connects models to the cache: filters learn of saves, and committed changes invalidate tags."""
 
 import contextlib
 import functools

@@ -12,11 +12,9 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from asgiref.sync import SyncToAsync
-from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.base import BaseHandler
 from django.db import connections as databases
-from django.db import router
 from django.http import HttpResponse
 from django.utils import timezone
 from django.utils.functional import LazyObject, SimpleLazyObject, empty
@@ -25,7 +23,7 @@ from django_redis.cache import RedisCache
 from django_redis.compressors.identity import IdentityCompressor
 from django_redis.serializers.pickle import PickleSerializer
 
-from cacheguard.adapter import DESCRIBERS, Page, key_text, row_text
+from cacheguard.adapter import DESCRIBERS, Page, key_text
 
 # Requests and responses
 
@@ -46,7 +44,7 @@ VIEW_OWN = frozenset({
 })  # fmt: skip
 MESSAGES, QUEUED_MESSAGES, PERMISSIONS_CACHE = "_messages", "_queued_messages", "_perm_cache"
 AUTH_DECORATORS, AUTH_TEST = "django.contrib.auth.decorators", "test_func"  # a variable in their closures
-METHOD_DECORATORS = "decorators"  # the same of method_decorator
+METHOD_DECORATORS = "decorators"  # a variable in method_decorator's closure
 
 
 def raw_host(request: Any) -> str:
@@ -151,21 +149,15 @@ def watch_locale(on_use: Callable[[], None]) -> None:
 
 def _lazy_text(text: Any) -> str:
     """A translation counts as its message, so that one `invalidate` reaches every language."""
-    function, args, kwargs = text.__reduce__()[1][:3] if hasattr(text, "_args") else (type, (), {})
+    function, *given = text.__reduce__()[1] if hasattr(text, "_args") else (type,)
     is_translation = function.__module__.startswith("django.utils.translation")
-    return key_text((function.__name__, args, kwargs) if is_translation else str(text))
+    return key_text((function.__name__, *given) if is_translation else str(text))
+
+
+DESCRIBERS["django.utils.functional.Promise"] = _lazy_text
 
 
 # Models and transactions
-
-
-def _row(row: Any) -> str:
-    """A row counts as the one that is written, whichever replica it was read from."""
-    database = row._state.db and router.db_for_write(row.__class__, instance=row)
-    return row_text(row, row.pk, settings.DATABASES.get(database, {}).get("TEST", {}).get("MIRROR") or database)
-
-
-DESCRIBERS.update({"django.db.models.base.Model": _row, "django.utils.functional.Promise": _lazy_text})
 
 
 def open_transactions(using: str | None = None) -> list[Any]:
@@ -192,6 +184,12 @@ def around_table_saves(model: Any, around: Callable[[Any, Any], AbstractContextM
             return save_table(instance, raw, cls, *args, **kwargs)
 
     model._save_table = _save_table
+
+
+def give_guard(backends: list[Any], guard: Callable[[], object]) -> None:
+    """So that `cache.guard.invalidate(…)` also runs under development settings."""
+    for backend in backends:
+        backend.guard = property(lambda self: guard())
 
 
 # django-redis

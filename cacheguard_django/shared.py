@@ -1,6 +1,7 @@
 """The state of one cache alias. Django makes a backend for each thread and ASGI request; they all share this."""
 
 import contextlib
+import functools
 import os
 import re
 from collections import defaultdict
@@ -125,14 +126,9 @@ def shared_for(server: object, params: dict[str, Any]) -> Shared:
         for known_server, known_params, shared in _all:
             if known_server == server and known_params == params:
                 return shared
+        copied = {**params, **{name: dict(params[name]) for name in params.keys() & {"OPTIONS"}}}
         with _as_django_error():
-            _all.append(
-                (
-                    server,
-                    {**params, **{name: dict(params[name]) for name in params.keys() & {"OPTIONS"}}},
-                    Shared(server, params),
-                )
-            )
+            _all.append((server, copied, Shared(server, params)))
 
 
 @contextlib.contextmanager
@@ -143,11 +139,19 @@ def _as_django_error() -> Iterator[None]:
         raise ImproperlyConfigured(f"cacheguard: {error}") from None
 
 
+@functools.cache
+def _uncached_site() -> Site:
+    with _as_django_error():
+        return _make_site(DjangoHost(caches=False))
+
+
+private.give_guard([DummyCache, LocMemCache], lambda: _uncached_site().guard)
+
+
 def site_of(alias: str | None) -> Site:
     alias = alias or configuration().get("ALIAS", "default")
     if isinstance(backend := caches[alias], DummyCache | LocMemCache):  # development settings: the site runs uncached
-        with _as_django_error():
-            return _make_site(DjangoHost(caches=False))
+        return _uncached_site()
     if not hasattr(backend, "shared"):
         raise ImproperlyConfigured(f"CACHES[{alias!r}] must use the BACKEND 'cacheguard_django.GuardedCache'.")
     return backend.shared.site  # a misconfigured alias raises here
@@ -186,6 +190,7 @@ def _forget(setting: str, **kwargs: object) -> None:
     if setting == "CACHES":
         _default.clear()
     if setting == "CACHEGUARD":
+        _uncached_site.cache_clear()
         retired, _all[:], _default[:] = list(_all), [], []
         for _, _, shared in retired:
             shared.site.guard.close()

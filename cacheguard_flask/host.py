@@ -1,6 +1,7 @@
 """What Flask does for the guard."""
 
 import contextlib
+import re
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -10,13 +11,25 @@ from blinker import Namespace
 from flask import Flask, has_app_context, has_request_context, request, session
 from werkzeug.exceptions import NotFound
 
-from cacheguard.adapter import IO, LOCALE, Functions, OpenClaims, Site, WebHost, fingerprint, key_text, note_context
+from cacheguard import ConfigurationError
+from cacheguard.adapter import (
+    IO,
+    LOCALE,
+    Functions,
+    OpenClaims,
+    Site,
+    WebHost,
+    fingerprint,
+    key_text,
+    note_context,
+    reraise_interruption,
+)
 
 from . import private
 
-alert = Namespace().signal(
-    "cacheguard-alert"
-)  # sent by the app with alert=cacheguard.Alert, in one worker of the fleet
+alert = Namespace().signal("cacheguard-alert")  # sent with alert=cacheguard.Alert, by one worker of the fleet
+
+_NAMES_A_USER = re.compile(r"_?((user|account|customer|member|login)[_-]?(id|name|pk)?|uid|email)", re.I).fullmatch
 
 
 class FlaskHost(WebHost):
@@ -36,11 +49,25 @@ class FlaskHost(WebHost):
         return user if user is None else user.get_id() if hasattr(user, "get_id") else key_text(user)
 
     async def describe_user(self, io: IO) -> str | None:
-        return describe_user(current_user(self._app, vars(private.app_context().g)), session, request.environ)
+        user = current_user(self._app, vars(private.app_context().g))
+        # Unlike a page, a function is not watched for other credentials. So only a session that names a user will do.
+        if any(_NAMES_A_USER(name) and session[name] is not None for name in session):
+            return describe_user(user, session, request.environ)
+        try:
+            return None if user is None else fingerprint(user)
+        except TypeError as error:
+            raise ConfigurationError(f'The scope "user" cannot tell one g.user from another. {error}') from None
 
     def locale(self) -> str:
         babel = sys.modules["flask_babel"] if "babel" in self._app.extensions else None
-        return f"{babel.get_locale()} {babel.get_timezone()}" if babel and has_app_context() else ""
+        parts = []
+        for choose in (babel.get_locale, babel.get_timezone) if babel and has_app_context() else ():
+            try:
+                parts.append(str(choose()))
+            except Exception as error:  # the site's selector may need a request, and the load may never have used it
+                reraise_interruption(error)
+                parts.append("?")
+        return " ".join(parts)
 
     def watch_locale(self) -> None:
         if "babel" in self._app.extensions and "flask_babel" in sys.modules:

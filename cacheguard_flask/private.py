@@ -64,7 +64,10 @@ def watch_locale(on_use: Callable[[], object]) -> None:
 def _lazy_text(text: Any) -> str:
     """A translation counts as its message, so that one `invalidate` reaches every language."""
     is_translation = text._func.__module__ == "flask_babel"
-    return key_text((text._func.__name__, text._args, text._kwargs) if is_translation else str(text))
+    domain = [
+        getattr(getattr(text._func, "__self__", None), name, 0) for name in ("domain", "_translation_directories")
+    ]
+    return key_text((text._func.__name__, domain, text._args, text._kwargs) if is_translation else str(text))
 
 
 DESCRIBERS["flask_babel.speaklater.LazyString"] = _lazy_text

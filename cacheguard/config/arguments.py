@@ -10,11 +10,14 @@ import hashlib
 import inspect
 import itertools
 import pathlib
+import re
 import string
 import sys
+import traceback
 import types
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from cacheguard.errors import ConfigurationError
@@ -24,8 +27,9 @@ _VALUES = (int, float, bytes, decimal.Decimal, uuid.UUID, datetime.date, datetim
 
 NO_ARGUMENTS: Mapping[str, Any] = {}
 
-# What an adapter knows of its framework's classes, by their dotted names: rows and lazy texts.
+# What an adapter knows of its framework's classes, by their dotted names.
 DESCRIBERS: dict[str, Callable[[Any], str]] = {}
+_as_if_from: ContextVar[Iterator[str]] = ContextVar("cacheguard.as_if_from", default=iter(()))  # noqa: B039
 
 
 def key_text(value: Any) -> str:
@@ -56,10 +60,10 @@ def key_text(value: Any) -> str:
     for base in kind.__mro__:
         if describe := DESCRIBERS.get(f"{base.__module__}.{base.__name__}"):
             return describe(value)
-    if hasattr(value, "_meta") and hasattr(value, "pk"):  # Django's, where its adapter is not in use
-        return row_text(value, value.pk, value._state.db)
+    if hasattr(value, "_meta") and hasattr(value, "pk"):  # Django's
+        return _row_text(value, value.pk, value._state.db and next(_as_if_from.get(), value._state.db))
     if hasattr(value, "_sa_instance_state"):  # SQLAlchemy's
-        return row_text(value, value._sa_instance_state.identity)
+        return _row_text(value, value._sa_instance_state.identity)
     if dataclasses.is_dataclass(value):
         return f"{name}({','.join(key_text(getattr(value, field.name)) for field in dataclasses.fields(value))})"
     raise TypeError(
@@ -68,11 +72,30 @@ def key_text(value: Any) -> str:
     )
 
 
-def row_text(row: object, identity: object, database: str | None = None) -> str:
+def _row_text(row: object, identity: object, database: str | None = None) -> str:
     name = f"{row.__class__.__module__}.{row.__class__.__qualname__}"
     if identity is None:
         raise TypeError(f"An unsaved {name} cannot be part of a cache key: it has no primary key yet.")
     return f"{name}({key_text(identity if database in (None, 'default') else (database, identity))})"
+
+
+def in_every_database(make_key: Callable[[], str], databases: Collection[str]) -> list[str]:
+    """The key, as it would be for each database that its rows could come from. Nothing says which are replicas."""
+
+    def with_rows_from(names: Iterator[str]) -> str:
+        outer = _as_if_from.set(names)
+        try:
+            return make_key()
+        finally:
+            _as_if_from.reset(outer)
+
+    keys, counter = {make_key()}, itertools.count()
+    if len(databases) > 1:
+        with_rows_from(map(str, counter))
+        rows = next(counter)
+        mixes = itertools.product(databases, repeat=rows) if len(databases) ** rows <= 256 else ()
+        keys.update(map(with_rows_from, [*map(iter, mixes), *map(itertools.repeat, databases)]))
+    return list(keys)
 
 
 class _Filler(string.Formatter):
@@ -97,13 +120,13 @@ def fill(template: str, arguments: Mapping[str, Any]) -> str:
 def key_template(template: str) -> Callable[[Mapping[str, Any]], str]:
     """Like `fill`, but an argument that holds the text that follows it is escaped, so no two calls share a key."""
     parts = list(_filler.parse(template))
-    places = [index for index, part in enumerate(parts) if part[1] is not None]
-    if len(places) < 2:
+    indexes = [index for index, part in enumerate(parts) if part[1] is not None]
+    if len(indexes) < 2:
         return functools.partial(fill, template)
-    fields = [f"{{{name}{f'!{how}' if how else ''}:{spec}}}" for _, name, spec, how in map(parts.__getitem__, places)]
+    fields = [f"{{{name}{f'!{how}' if how else ''}:{spec}}}" for _, name, spec, how in map(parts.__getitem__, indexes)]
     texts = [
         "".join(part[0] for part in parts[start + 1 : end + 1])
-        for start, end in itertools.pairwise([-1, *places, len(parts)])
+        for start, end in itertools.pairwise([-1, *indexes, len(parts)])
     ]
 
     def filled(arguments: Mapping[str, Any]) -> str:
@@ -116,6 +139,11 @@ def key_template(template: str) -> Callable[[Mapping[str, Any]], str]:
         return key + fill(fields[-1], arguments) + texts[-1]
 
     return filled
+
+
+def unescape(text: str) -> str:
+    """The argument that a key template made this part of a key from."""
+    return re.sub(r"\\(0[0-9a-f]{5})", lambda found: chr(int(found[1], 16)), text) if "\\" in text else text
 
 
 def placeholders(template: str) -> set[str]:
@@ -212,6 +240,10 @@ def _captured(function: Any) -> list[Any]:
 
 
 def _is_bound(name: str, function: Any) -> bool:
+    scope, _, short = getattr(function, "__qualname__", "").rpartition(".")
+    for frame, _ in traceback.walk_stack(None) if scope else ():
+        if frame.f_code.co_qualname == scope and short in frame.f_locals:  # the body of its class is still running
+            return _layers(frame.f_locals[short])[-1] is function
     found: Any = sys.modules.get(function.__module__)
     for part in name.removeprefix(f"{function.__module__}.").split("."):
         found = getattr(found, part, None)

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple, cast
 
 from cacheguard.config import settings
+from cacheguard.config.arguments import unescape
 from cacheguard.config.policy import BUILT_IN, Policy
 from cacheguard.errors import ConfigurationError
 
@@ -24,7 +25,7 @@ class Declaration:
 
 
 class Rule(NamedTuple):
-    """One line of KEYS or VIEWS. A policy of None switches the protection off."""
+    """One rule of KEYS or VIEWS. A policy of None switches the protection off."""
 
     glob: str
     regex: re.Pattern[str]
@@ -37,9 +38,8 @@ class Policies:
         base = given.get("default", {})
         self.named: dict[str, Policy] = {}
         for name in {**BUILT_IN, **given}:
-            self.named[name] = Policy().replace(
-                **{**base, **BUILT_IN.get(name, {}), **given.get(name, {}), "name": name}
-            )
+            own = {} if name == "default" else {**BUILT_IN.get(name, {}), **given.get(name, {})}
+            self.named[name] = Policy(**base).as_base().replace(**{**own, "name": name})
         self.default = self.named["default"]
         self._resolved: dict[object, Policy] = {}
         self._kept: list[object] = []  # what the memos were made from, since they may hold its ids
@@ -72,8 +72,7 @@ class Policies:
             return ruled
         if policy := self._resolved.get((ruled, declared)):
             return policy
-        shared = self.default.given
-        own = {name: value for name, value in declared.given.items() if name not in shared or shared[name] is not value}
+        own = {name: value for name, value in declared.given.items() if name not in declared.inherited}
         own["tags"] = list(dict.fromkeys([*ruled.tags, *declared.tags]))
         own |= {"validate": {**ruled.validate, **declared.validate}, "filters": {**ruled.filters, **declared.filters}}
         own |= {"strong": ruled.strong or declared.strong, "local": ruled.local and declared.local}
@@ -96,7 +95,7 @@ class Policies:
         """The KEYS rule for this key, and the text that its {placeholders} matched."""
         for rule in self.keys:
             if found := rule.regex.fullmatch(key):
-                return rule, found.groupdict()
+                return rule, {name: unescape(text) for name, text in found.groupdict().items()}
         return None
 
     def for_view(self, name: str, declaration: Declaration | None) -> tuple[Policy | None, str]:

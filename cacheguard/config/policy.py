@@ -121,7 +121,18 @@ class Policy:
         return name in vars(self)["_given"]
 
     def replace(self, **changes: object) -> "Policy":
-        return Policy(**{**self.given, **settings.fields("policy field", changes, _PARSERS)})
+        policy = Policy(**{**self.given, **(changes := settings.fields("policy field", changes, _PARSERS))})
+        vars(policy)["inherited"] = self.inherited - changes.keys()
+        return policy
+
+    def as_base(self) -> "Policy":
+        vars(self)["inherited"] = frozenset(self.given)
+        return self
+
+    @cached_property
+    def inherited(self) -> frozenset[str]:
+        """The given fields that it only has from the "default" policy."""
+        return frozenset()
 
     @cached_property
     def grace(self) -> float:

@@ -7,7 +7,7 @@ from cacheguard.filters.filter import Filter
 from cacheguard.read.request import Request, Result
 from cacheguard.runtime.io import IO
 
-Doubt = tuple[Filter, object]  # a denial that the source is to check
+Denial = tuple[Filter, object]  # one that the source is to verify
 
 
 class Filters:
@@ -19,8 +19,8 @@ class Filters:
             raise settings.unknown("filter", name, self.by_name)
         return self.by_name[name]
 
-    async def check(self, io: IO, request: Request) -> list[Doubt] | None:
-        counts, doubts = request.source.counts, []
+    async def check(self, io: IO, request: Request) -> list[Denial] | None:
+        counts, denials = request.source.counts, []
         for policy, arguments in request.checks:
             for name, check in policy.validate.items():
                 if name in arguments and not check(arguments[name]):
@@ -32,13 +32,13 @@ class Filters:
                     if not await known.may_check(io):
                         counts.denied += 1
                         return None
-                    doubts.append((known, member))
-        return doubts
+                    denials.append((known, member))
+        return denials
 
-    async def correct(self, io: IO, request: Request, doubts: Sequence[Doubt], result: Result) -> None:
+    async def correct(self, io: IO, request: Request, denials: Sequence[Denial], result: Result) -> None:
         """Teach the filters what the source had after all. An empty list or a False is no proof that a thing exists."""
         empty = isinstance(result.value, bool | int | str | list | tuple | dict | set) and not result.value
         if result.outcome == "miss" and not (empty or result.raises or request.load.is_missing(result.value)):
-            for known, member in doubts:
+            for known, member in denials:
                 request.source.counts.filter_errors += 1
                 await known.found_unknown(io, member)

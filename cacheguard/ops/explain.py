@@ -12,7 +12,7 @@ from cacheguard.read.request import Load
 from cacheguard.read.stamps import REVISION
 from cacheguard.read.variants import Redirect
 from cacheguard.runtime.io import SYNC, run
-from cacheguard.stores.entry import COOLING, UNCACHEABLE, Entry
+from cacheguard.stores.entry import COOLING, REDIRECT, UNCACHEABLE, Entry
 
 
 def explain(parts: Parts, subject: str, base_url: str | None = None) -> dict[str, Any]:
@@ -66,8 +66,8 @@ def _entry(parts: Parts, key: str) -> dict[str, Any]:
     if entry:
         state = "invalidated by a tag or an update" if not stands else "fresh" if entry.fresh_for > 0 else "stale"
         kind = "not found" if entry.raises else "loaded" if found.meta else "plain"
-        if entry.raises and (redirect := Redirect.parse(entry.data)):
-            kind = f"one for each {' and '.join(redirect.reads)}"
+        if entry.data.startswith(REDIRECT):
+            kind = f"one for each {' and '.join(Redirect.parse(entry.data).reads)}"
         facts = {"entry": f"{kind}, {state}", "size": f"{len(entry.data):,} bytes"}
         if entry.life:
             facts["age"] = f"{entry.life - entry.fresh_for:.1f} s"

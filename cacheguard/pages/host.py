@@ -19,7 +19,7 @@ class WebHost(Host, ABC):
 
     @abstractmethod
     def user_id(self) -> object:
-        """That request's authenticated user's. None for a guest."""
+        """The id of the current request's user. None for a guest."""
 
     @abstractmethod
     async def describe_user(self, io: IO) -> str | None: ...

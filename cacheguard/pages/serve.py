@@ -46,7 +46,8 @@ class Pages:
         except KeyError:
             policy, origin = self._engine.policies.for_view(name, declaration)
         view = None
-        if policy and self._engine.host.caches:  # a view's own 404 is a page, not a remembered exception
+        if policy and (self._engine.host.caches or policy.validate):
+            # A view's own 404 is a page, not a remembered exception.
             view = CachedView(
                 name, self._engine.resolver.source(name, policy)._replace(codec=self._codec, missing=()), origin
             )
@@ -195,7 +196,7 @@ def _status(result: Result) -> str:
             result.outcome, _HIT
         )
     forwarded = f"fwd={'stale' if result.replaced else 'uri-miss'}"
-    reason = "is a filter denial under check" if result.doubted else "was invalidated or not taken by the store"
+    reason = "is a filter denial under check" if result.verifies_denial else "was invalidated or not taken by the store"
     return cache_status(f"{forwarded}; stored") if result.stored else cache_status(f"{forwarded}; stored=?0", reason)
 
 

@@ -8,7 +8,7 @@ from cacheguard.errors import SerializationError
 from cacheguard.read.request import Source
 from cacheguard.read.variants import Redirect
 from cacheguard.runtime.interruptions import reraise_interruption
-from cacheguard.stores.entry import Entry
+from cacheguard.stores.entry import REDIRECT, Entry
 
 MAX_VALUE = 64 * 2**20
 
@@ -24,7 +24,7 @@ class Held(NamedTuple):
 def encode(source: Source, value: Any, raises: bool = False) -> tuple[Entry, Any]:
     """The stored form, and the value as every later caller will get it."""
     if type(value) is Redirect:
-        return Entry(value.to_bytes(), 0.0, raises=True), value
+        return Entry(value.to_bytes(), 0.0), value
     try:
         data = _dump_exception(value, source.codec) if raises else source.codec.dumps(value)
         if len(data) <= MAX_VALUE:
@@ -39,9 +39,9 @@ def encode(source: Source, value: Any, raises: bool = False) -> tuple[Entry, Any
 
 
 def decode(source: Source, entry: Entry) -> Any:
-    if not entry.raises:
-        return source.codec.loads(entry.data)
-    return Redirect.parse(entry.data) or load_exception(source, entry.data)
+    if entry.raises:
+        return load_exception(source, entry.data)
+    return Redirect.parse(entry.data) if entry.data.startswith(REDIRECT) else source.codec.loads(entry.data)
 
 
 def load_exception(source: Source, data: bytes) -> Exception:

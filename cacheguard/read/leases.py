@@ -12,7 +12,7 @@ from time import monotonic
 from cacheguard.config.policy import LEASE_SECONDS
 from cacheguard.errors import StoreDown
 from cacheguard.read.flights import Flight, FlightResult, Flights, Loaded
-from cacheguard.read.request import Request
+from cacheguard.read.request import LOCALE, USER, VERBATIM, Request
 from cacheguard.read.watchdog import FleetSlot, Watchdog
 from cacheguard.runtime.io import IO, SYNC
 from cacheguard.runtime.process import PerProcess, new_token, randomness
@@ -38,7 +38,7 @@ class Lease:
     epoch = b""
     fence: float | None = None  # when a delayed delete falls due; the result must be gone by then
     context: Mapping[str, str | None] = {}  # what the load has read of who is asking
-    cap: Semaphore | None = None  # the outage's, in which it holds or awaits a slot
+    cap: Semaphore | None = None  # the outage's cap on loads, if this lease holds or awaits a slot in it
     fleet_slot: FleetSlot | None = None
     claimed = False  # held from a `get` to a `set`, not around a loader
     renders = False  # a claim that the framework holds around a render
@@ -49,11 +49,13 @@ class Lease:
     def __init__(self, store: Store, request: Request, token: bytes | None) -> None:
         """Without a token the load goes ahead, and nothing is stored."""
         self.store, self.key, self.token = store, request.key, token
-        self.may_vary, self.agreed = request.may_vary, request.agreed
+        # An exact key has no variants, but must not hand one user's value to the next.
+        self.watches = (LOCALE, USER) if request.may_vary else (USER,) if request.audience is VERBATIM else ()
+        self.agreed = request.agreed
         self.began = self.renewed_at = monotonic()
         self.ends = self.began + request.source.policy.load_timeout
-        if request.user and "user" not in request.agreed:
-            self.context = {"user": request.user}
+        if request.user and USER not in request.agreed:
+            self.context = {USER: request.user}
 
     def leave_thread(self) -> None:
         """It goes on elsewhere or later, so a caller on this thread may wait for it."""

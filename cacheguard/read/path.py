@@ -8,6 +8,7 @@ A caller asks the store before it waits for anybody, and a result is stored only
 revoked. That is why an invalidation always wins. While Redis is away, the same path runs on the outage's store.
 """
 
+import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -24,7 +25,16 @@ from cacheguard.read.local import LocalTier
 from cacheguard.read.outage import Outage
 from cacheguard.read.request import MISS, Outcome, Request, Result, Unshared
 from cacheguard.read.stamps import Stamps
-from cacheguard.read.variants import REDIRECTED, Redirect, accepts, follow, for_redirect, for_user, plan_variant
+from cacheguard.read.variants import (
+    REDIRECTED,
+    Redirect,
+    accepts,
+    follow,
+    for_redirect,
+    for_user,
+    plan_variant,
+    users_redirect,
+)
 from cacheguard.read.waits import Next, instead_of_waiting, wait_for
 from cacheguard.runtime.counters import Counters, Tally
 from cacheguard.runtime.host import Host
@@ -40,10 +50,12 @@ _COOL_FOR = 1.0  # seconds after a failed refresh in which nobody tries again
 
 
 class Screen(Protocol):
-    async def check(self, io: IO, request: Request) -> Sequence[Any] | None:
-        """None if there is no such thing. Otherwise the filters' denials that the source is to check."""
+    """Checks a request's arguments: filters/screen.py."""
 
-    async def correct(self, io: IO, request: Request, doubts: Sequence[Any], result: Result) -> None: ...
+    async def check(self, io: IO, request: Request) -> Sequence[Any] | None:
+        """None if there is no such thing. A few denials are returned instead, for the source to verify."""
+
+    async def correct(self, io: IO, request: Request, denials: Sequence[Any], result: Result) -> None: ...
 
 
 class Reader(PerProcess):
@@ -65,32 +77,34 @@ class Reader(PerProcess):
         self.has_read = False
 
     async def read(self, io: IO, request: Request) -> Result:
-        """The one entrance."""
-        doubts: Sequence[object] | None = ()
-        if request.checks and (doubts := await self.screen.check(io, request)) is None:
+        """Check the arguments, read the key, and go on to the caller's variant if the key only points to those."""
+        denials: Sequence[object] | None = ()
+        if request.checks and (denials := await self.screen.check(io, request)) is None:
             return _DENIED if (value := request.load.not_found(request.source)) is None else Result(value, "denied")
         if request.source.policy.scope == "user":
             request = await for_user(io, self.host, request)
-        while True:  # once more for each redirect to a variant
-            redirect = MISS
-            if request.key in self.local.copies and request.purpose == "read":
-                redirect = self.local.get(request.key, request.audience + REDIRECTED)
-            if redirect is MISS:
+        while True:
+            if request.key in self.local.copies and (known := self._local(request, REDIRECTED)) is not MISS:
+                result = Result(known, "hit")
+            else:
                 read = Read(self, io, request)
-                read.doubted = bool(doubts)
+                read.verifies_denial = bool(denials)
                 try:
                     found = await read.find()
                     result = found if isinstance(found, Result) else await read.load(found)
                 except BaseException:
                     read.clean_up()
                     raise
-                if type(redirect := result.value) is not Redirect:
-                    if doubts:
-                        await self.screen.correct(io, request, doubts, result)
-                    return result
-            request = await follow(io, self.host, request, redirect)
-            if request.purpose == "read" and (value := self.local.get(request.key, request.audience)) is not MISS:
+            if type(result.value) is not Redirect:
+                if denials:
+                    await self.screen.correct(io, request, denials, result)
+                return result
+            request = await follow(io, self.host, request, result.value)
+            if (value := self._local(request)) is not MISS:
                 return Result(value, "hit")
+
+    def _local(self, request: Request, kind: str = "") -> object:
+        return self.local.get(request.key, request.audience + kind) if request.purpose == "read" else MISS
 
 
 class Read:
@@ -99,8 +113,9 @@ class Read:
     lease: Lease | None = None
     old: Held | None = None  # the entry that is due, to serve if there is no better
     tally: Tally | None = None
-    waited = doubted = in_outage = False
-    _unsure = False  # the store may have granted a lease that `lease` does not stand for yet
+    waited = verifies_denial = False
+    in_outage = False  # a breaker is open. A single failed call also leads to the outage's store, without this
+    _unsure = False  # the store may have granted a lease that is not yet recorded in `self.lease`
 
     def __init__(self, reader: Reader, io: IO, request: Request) -> None:
         self.reader, self.io, self.request, self.store = reader, io, request, reader.store
@@ -119,7 +134,7 @@ class Read:
         uncommitted = reader.host.uncommitted()
         if request.purpose == "alone" or (uncommitted and request.tags):
             return self._load_alone()
-        mode: Mode = (
+        mode: Mode = (  # stores/base.py explains the modes
             "peek" if uncommitted or request.purpose == "peek" else "steal" if request.purpose == "refresh" else "need"
         )
         try:
@@ -129,6 +144,7 @@ class Read:
             request.source.counts.outage_reads += 1
             self.store, self.in_outage, self.old = reader.outage.store, down.outage, None
             self.request = reader.outage.adapt(request, down)
+            # The outage's store knows nothing of other processes' updates, so it cannot serve a strong key.
             return self._load_alone() if uncommitted or request.source.policy.strong else await self._search(mode)
 
     async def _search(self, first_mode: Mode) -> Result | Lease:
@@ -140,9 +156,8 @@ class Read:
             self.old = held = await self._open(found)
             if held:
                 entry = held.entry
-                if entry.fresh_for > (
-                    0 if self.waited else entry.refresh_ahead(reader.local.pinned(request.key), request.lead)
-                ):
+                margin = 0 if self.waited else entry.refresh_ahead(reader.local.pinned(request.key), request.lead)
+                if entry.fresh_for > margin:  # a hit
                     reader.local.keep(self.store, request, held, found.lease)
                     return self._serve(held)
                 if found.lease == COOLING and entry.fresh_for > -policy.grace:
@@ -168,7 +183,7 @@ class Read:
                     return await self._borrow(found) if request.purpose == "claim" else self._load_alone()
                 mode = "oust" if outcome is Next.OUST else mode
             found = await self.ask(mode, found.identity)
-        return await self._use_lease(found)
+        return await self._use_lease(found)  # a miss
 
     async def ask(self, mode: Mode, over: bytes, again: bool = True) -> Found:
         self.asked_at, self._unsure, asking = monotonic(), mode != "peek", self.reader.leases.asking
@@ -224,7 +239,10 @@ class Read:
         reader, request, policy = self.reader, self.request, self.request.source.policy
         request.source.counts.leases += 1
         lease = await self._hold(found)
-        old = self.old = None if found.data is None else self.old
+        old = self.old = None if found.data is None else self.old  # it may have been deleted since we read it
+        if lease.context and request.purpose != "refresh":  # a user's read: no user should wait for another's load
+            stands = old and not old.entry.suspect and self.store is reader.store
+            return await self._store_redirect(lease, users_redirect(lease, old and stands and old.value))
         if old and old.entry.suspect:
             if not reader.outage.take_slot(request, lease):
                 await reader.leases.end(self.io, lease, "release")
@@ -267,8 +285,11 @@ class Read:
 
     def _load_in_background(self, lease: Lease, old: Held) -> bool:
         request = self.request
-        # A background thread has neither the caller's user nor their language.
-        if request.agreed or request.user or not (detached := request.load.detached(self.io, old.value)):
+        # A background thread cannot be given the caller's user, and in some frameworks not their language.
+        in_locale = self.reader.host.keep_locale() if request.agreed else contextlib.nullcontext
+        if request.user or type(old.value) is Redirect or not in_locale:
+            return False
+        if not (detached := request.load.detached(self.io, old.value)):
             return False
         twin = Read(self.reader, detached[1], request._replace(load=detached[0], purpose="warm", checks=()))
         twin.old, twin.tally, twin.lease = old, self.tally, lease
@@ -276,7 +297,8 @@ class Read:
         async def refresh() -> None:
             try:
                 # The lease has ended if this runs a second time, after its task was cancelled.
-                await (self.reader.read(twin.io, twin.request) if lease.ended else twin.load(lease))
+                with in_locale():
+                    await (self.reader.read(twin.io, twin.request) if lease.ended else twin.load(lease))
             except Exception as error:
                 if not isinstance(error, Unshared | Unavailable):
                     self._log_failure(error)
@@ -344,14 +366,18 @@ class Read:
     async def store_result(self, lease: Lease, value: object, raises: bool = False, keep_copy: bool = False) -> Result:
         """A lost lease or a dead store never fails the caller."""
         reader, request = self.reader, self.request
-        if lease.context and lease.token:
+        outer = enter_load(lease)  # a QuerySet runs its query, and reads the time zone, when it is pickled
+        try:
+            entry, value = encode(request.source, value, raises)
+        finally:
+            holding.reset(outer)
+        if lease.context and lease.token and type(value) is not Redirect:
             return await self._store_variant(lease, value, raises)
-        entry, value = encode(request.source, value, raises)
         missing = raises or (type(value) is not Redirect and request.load.is_missing(value))
         request.source.counts.missing += missing and keep_copy
         stored_at = monotonic()
         life, grace = lifetime(request, lease, missing)
-        if missing and (self.doubted or not reader.leases.missing_quota.take(life)):
+        if missing and (self.verifies_denial or not reader.leases.missing_quota.take(life)):
             life = 0.0
         # A tag's invalidation leaves the lease standing, so the stamps are compared once more.
         overtaken = bool(request.tags and lease.token) and not await reader.stamps.extend(
@@ -362,23 +388,27 @@ class Read:
             request.source.counts.lost_leases += 1
         if stored and keep_copy and not raises:
             reader.local.keep(self.store, request, Held(entry, value, stored_at), None)
-        return Result(value, "miss", raises, life, stored, bool(self.old), None, self.in_outage, self.doubted)
+        return Result(value, "miss", raises, life, stored, bool(self.old), None, self.in_outage, self.verifies_denial)
 
     async def _store_variant(self, lease: Lease, value: object, raises: bool) -> Result:
         """The load read who is asking. Nobody finds its variant unless the redirect is then stored under our lease."""
+        result = Result(value, "miss", raises, in_outage=self.in_outage)
+        if not self.request.may_vary:
+            await self.reader.leases.end(self.io, lease, "drop")
+            return result
         redirect, request = plan_variant(self.request, lease)
-        variant = Read(self.reader, self.io, request)
-        variant.store, variant.doubted = self.store, self.doubted
-        try:
-            result = await variant.put(value, raises=raises, began=lease.began) if redirect else None
-        except StoreDown:
-            result = None
-        if not result:
-            await self.reader.leases.end(self.io, lease, "release")
-            return Result(encode(request.source, value, raises)[1], "miss", raises, in_outage=self.in_outage)
-        self.request = for_redirect(self.request)
-        stored = (await self.store_result(lease, redirect)).stored
-        return result._replace(stored=result.stored and stored, in_outage=self.in_outage)
+        if request:
+            variant = Read(self.reader, self.io, request)
+            variant.store, variant.verifies_denial, variant.in_outage = self.store, self.verifies_denial, self.in_outage
+            with contextlib.suppress(StoreDown):
+                result = await variant.put(value, raises=raises, began=lease.began)
+        return result._replace(stored=(await self._store_redirect(lease, redirect)).stored and result.stored)
+
+    async def _store_redirect(self, lease: Lease, redirect: Redirect) -> Result:
+        request, self.request = self.request, for_redirect(self.request)
+        result = await self.store_result(lease, redirect, keep_copy=True)
+        self.request = request
+        return result
 
     async def put(self, value: object, mode: Mode = "steal", raises: bool = False, began: float = 0.0) -> Result:
         """Store a value that the caller has, beating any running load."""
@@ -401,6 +431,9 @@ class Read:
             raise error
         left, personal = self._old_lasts(), lease.context or isinstance(error, Unshared | TooManyMisses)
         cool_ms = int(min(left, _COOL_FOR) * 1000)
+        if lease.context and not left and self.request.may_vary and self.request.purpose == "read":
+            # Those who wait go on to their own variants, and do not fail one after another.
+            await self._store_redirect(lease, plan_variant(self.request, lease)[0])
         await self.reader.leases.end(
             self.io, lease, "cool" if cool_ms else ending, None if personal else error, ms=cool_ms
         )

@@ -15,6 +15,9 @@ from cacheguard.stores.base import Ending
 
 MISS: Any = object()  # no value, since None is one
 
+LOCALE, USER = "locale", "user"  # what a value can vary by: see variants.py
+VERBATIM = "verbatim"  # the audience of callers that name the exact key, as Django's cache API does
+
 Arguments = Mapping[str, Any]
 Outcome = Literal["hit", "stale", "collapsed", "miss", "fallback", "denied"]
 
@@ -79,15 +82,15 @@ class Request(NamedTuple):
     ttl: float | None
     audience: str  # callers with the same audience ask the same of this key's entry, so one local copy serves them
     purpose: Purpose
-    may_vary: bool  # by user or language: see variants.py. Not where the caller chose the exact key
+    may_vary: bool  # by user or language. Not where the caller chose the exact key
     tags: tuple[str, ...]  # as keys in the store
     checks: tuple[tuple[Policy, Arguments], ...]  # for `validate` and `filters`
     url: str | None = None
-    lead: float | None = None  # a warm-up's: refresh now unless it will outlast this many seconds with room to spare
+    lead: float | None = None  # for a warm-up: refresh if the value would fall due within this many seconds
     max_life: float = math.inf
     user: str | None = None
     origin: str = ""  # of a variant: the key that its caller asked for
-    agreed: tuple[str, ...] = ()  # of a variant: what its key stands for
+    agreed: tuple[str, ...] = ()  # of a variant: which of user and locale its key already includes
 
 
 class Result(NamedTuple):
@@ -99,7 +102,7 @@ class Result(NamedTuple):
     replaced: bool = False  # the load was for an entry that had grown old
     error: Exception | None = None  # why an old value or the fallback is given
     in_outage: bool = False
-    doubted: bool = False  # a filter denied it, and the source was asked all the same
+    verifies_denial: bool = False  # a filter denied it, and the source was asked all the same
 
     def get(self) -> Any:
         if self.raises:

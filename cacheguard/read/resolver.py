@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from cacheguard.config.arguments import NO_ARGUMENTS, fill, placeholders
@@ -17,7 +18,23 @@ from cacheguard.stores.keys import OURS, digest
 
 FROM_POLICY: Any = object()
 _MAX_SOURCES, _MAX_BREAKERS = 2000, 200
-_FAMILY = re.compile(r"[^\W\d][^\d:]{0,39}:")  # "weather:" of "weather:berlin". With a digit it is more likely an id
+_KIND_AND_ID = re.compile(r"([^\W\d][^\d:]{0,39}:)[^:\d]*\d")
+
+
+def _family(key: str, load: Any) -> str:
+    """Which keys share a breaker and limits. A visitor must not be able to make up families, as with "alice:cart"."""
+    if found := _KIND_AND_ID.match(key):
+        return f"{found[1]}*"
+    while isinstance(load, partial):
+        load = load.func
+    code = getattr(load, "__code__", None)
+    return f"{load.__module__}.{code.co_qualname}:{code.co_firstlineno}" if code else type(load).__qualname__
+
+
+def _uncached(key: str, source: Source, load: Load, scopes: Iterable[tuple[Policy, Arguments]]) -> Request:
+    """Only `validate` still applies, since the load may count on it."""
+    checks = tuple((policy.replace(filters={}), arguments) for policy, arguments in scopes if policy.validate)
+    return Request(key, source, load, None, "", "alone", False, (), checks)
 
 
 class Resolver:
@@ -49,9 +66,10 @@ class Resolver:
         scopes: tuple[tuple[Policy, Arguments], ...] = ((declared, arguments),)
         if self._policies.keys and (found := self._policies.for_key(key)) and (ruled := found[0].policy):
             policy, name = self._policies.combine(ruled, declared), name or found[0].glob
+            may_vary |= policy.scope == "user"
             scopes = ((ruled, found[1]), (declared, arguments := {**found[1], **arguments}))
-        elif not name and declared.has_limits and (start := _FAMILY.match(key)):
-            family = f"{start[0]}*"
+        elif not name and declared.has_limits:
+            family = _family(key, load.function)
         if declared.arguments and not declared.arguments <= arguments.keys():
             require_arguments(declared, arguments, f"The key {key!r}")
         if ttl is FROM_POLICY:
@@ -60,7 +78,7 @@ class Resolver:
             name or policy.name, policy, family
         )
         if not self._host.caches:
-            return Request(full_key, source, load, ttl, audience, "alone", False, (), ())
+            return _uncached(full_key, source, load, scopes)
         tags, checks = self.tags(scopes) if policy.tags else (), scopes if policy.validate or policy.filters else ()
         return Request(full_key, source, load, ttl, audience, purpose, may_vary, tags, checks)
 
@@ -69,6 +87,8 @@ class Resolver:
     ) -> Request:
         """VIEWS has given the page its policy, and its own key says what it varies by."""
         policy, scopes = source.policy, ((source.policy, arguments),)
+        if not self._host.caches:
+            return _uncached(key, source, load, scopes)
         tags = (*tags, *self.tags(scopes))
         return Request(key, source, load, policy.ttl, policy.audience, "read", False, tags, scopes, url)
 

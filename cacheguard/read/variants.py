@@ -8,17 +8,18 @@ So whatever ends the redirect ends every variant, and invalidation needs to know
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from cacheguard.errors import ConfigurationError
 from cacheguard.read.leases import Lease, holding
-from cacheguard.read.request import Request
+from cacheguard.read.request import LOCALE, USER, Request
 from cacheguard.runtime.host import Host
 from cacheguard.runtime.io import IO
 from cacheguard.runtime.process import new_token
+from cacheguard.stores.entry import REDIRECT
 from cacheguard.stores.keys import digest
 
-LOCALE, USER = "locale", "user"
 REDIRECTED = " redirected"  # ends the audience of a redirect's local copy, which no caller may take for the value
 _LONGEST = 86_400.0  # seconds. A variant whose redirect is gone can only expire
-_MARK = b"~cg:varies "
+_FENCED = "-"  # starts the name of a redirect that a delayed delete is to end
 
 
 class Redirect(NamedTuple):
@@ -26,21 +27,19 @@ class Redirect(NamedTuple):
     reads: tuple[str, ...]
 
     def to_bytes(self) -> bytes:
-        return _MARK + " ".join([self.name, *self.reads]).encode()
+        return REDIRECT + " ".join([self.name, *self.reads]).encode()
 
     @classmethod
-    def parse(cls, data: bytes) -> "Redirect | None":
-        if not data.startswith(_MARK):
-            return None
-        name, *reads = data.removeprefix(_MARK).decode().split()
+    def parse(cls, data: bytes) -> "Redirect":
+        name, *reads = data.removeprefix(REDIRECT).decode().split()
         return cls(name, tuple(reads))
 
 
 def note_context(name: str, value: Callable[[], str | None]) -> None:
     """The running code has read this, so every load that it is part of depends on it."""
     for lease in holding.get():
-        if lease.may_vary and name not in lease.context and name not in lease.agreed:
-            lease.context = {**lease.context, name: None}  # first, since working out the value reads it again
+        if name in lease.watches and name not in lease.context and name not in lease.agreed:
+            lease.context = {**lease.context, name: None}  # first, since value() would call us again
             lease.context = {**lease.context, name: value()}
 
 
@@ -60,24 +59,37 @@ def accepts(request: Request, value: object) -> bool:
 
 
 async def follow(io: IO, host: Host, request: Request, redirect: Redirect) -> Request:
-    if USER in redirect.reads and (request := await for_user(io, host, request)).purpose == "alone":
-        return request
+    try:
+        if USER in redirect.reads and (request := await for_user(io, host, request)).purpose == "alone":
+            return request
+    except ConfigurationError:  # if this caller's load needs a user too, it raises by itself
+        return request._replace(purpose="alone")
     return _variant(
         request, redirect, {name: request.user if name == USER else host.locale() for name in redirect.reads}
     )
 
 
-def plan_variant(request: Request, lease: Lease) -> tuple[Redirect | None, Request]:
-    """Where the result of this lease's load belongs. No redirect if it was made for a guest, whom no key can name."""
-    context, lease.context = lease.context, {}
-    redirect = Redirect(new_token().decode(), tuple(sorted(context)))
-    return None if None in context.values() else redirect, _variant(request, redirect, context)
+def users_redirect(lease: Lease, standing: object) -> Redirect:
+    """Under the scope "user" no load is needed to learn the redirect. One that still stands keeps its variants."""
+    if type(standing) is Redirect and standing.reads == (USER,) and not standing.name.startswith(_FENCED):
+        return standing
+    return _new_redirect(lease, (USER,))
+
+
+def plan_variant(request: Request, lease: Lease) -> tuple[Redirect, Request | None]:
+    """Where the result of this lease's load belongs. Nowhere if it was made for a guest, whom no key can name."""
+    redirect = _new_redirect(lease, tuple(sorted(lease.context)))
+    return redirect, None if None in lease.context.values() else _variant(request, redirect, lease.context)
 
 
 def for_redirect(request: Request) -> Request:
     """A redirect outlives its variants several times, so that each of them can be refreshed in its own time."""
     longest = _LONGEST if request.ttl is None else request.ttl + request.source.policy.grace
     return request._replace(ttl=max(min(10 * longest, _LONGEST), longest))
+
+
+def _new_redirect(lease: Lease, reads: tuple[str, ...]) -> Redirect:
+    return Redirect(("" if lease.fence is None else _FENCED) + new_token().decode(), reads)
 
 
 def _variant(request: Request, redirect: Redirect, context: Mapping[str, str | None]) -> Request:

@@ -26,9 +26,8 @@ class Writer:
     async def put(self, io: IO, request: Request, value: object) -> None:
         if request.source.policy.scope == "user":
             request = await for_user(io, self._reader.host, request)
-        _, value = encode(
-            request.source, value
-        )  # now, so that an error is the caller's, and later changes are not stored
+        # Now, so that an error is the caller's, and later changes to the value are not stored.
+        _, value = encode(request.source, value)
         if not await self._postponed(io, [request.key], lambda: run(self.put_now(SYNC, request, value))):
             await self.put_now(io, request, value)
 
@@ -52,7 +51,7 @@ class Writer:
                     finish()
 
     async def put_now(self, io: IO, request: Request, value: object) -> bool:
-        """Under a lease, or a packet that arrived after we gave up on it could land on a newer value."""
+        """Stores under a lease, so that a write that timed out cannot arrive late and overwrite a newer value."""
         await self._reader.outage.forget(io, [request.key])
         try:
             # If another write takes our lease, the old value may still be there. The second try deletes it first.

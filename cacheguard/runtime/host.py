@@ -33,12 +33,21 @@ class Host:
         """Text that names the current request's user and their state. None for a guest."""
         raise ConfigurationError(
             'The scope "user" needs a user to go by, and this call is not in a request that cacheguard sees. '
-            "In Django, add CacheGuardMiddleware. Outside a request, pass the user as an argument, with another policy."
+            "In Django, add CacheGuardMiddleware. Outside a view, as in a task or a streamed body, pass the user as an "
+            "argument, with another policy."
         )
 
     def locale(self) -> str:
         """The caller's language and time zone."""
         return ""
+
+    def keep_locale(self) -> Callable[[], contextlib.AbstractContextManager[object]] | None:
+        """What gives another thread or task the caller's locale. None if nothing can."""
+        return None
+
+    def databases(self) -> Collection[str]:
+        """The names of the databases that a row may have been read from."""
+        return ()
 
     def watch_locale(self) -> None:
         """A load is about to run. See to it that `note_context` hears when it reads the locale."""

@@ -17,12 +17,15 @@ from typing import NamedTuple
 from cacheguard.runtime.process import TOKEN_LENGTH
 
 FORMAT = b"1"
+# Starts the value of a key that only points to its variants: see read/variants.py. A reader that knows nothing of them
+# unpickles it as None, or takes the version in its meta for a miss.
+REDIRECT, _REDIRECT_FORMAT = b"N.~cg:varies ", b"1r"
 BARE = b"-"  # stands for "no meta" where the store is told which entry to replace
 
 # The first byte of what a key's lease companion holds.
 LEASED = b"L"  # the owner's token follows
 COOLING = b"F"  # a refresh has just failed: serve the old value for now
-MISSING = b"M"  # the meta follows, and a line with an exception or a redirect
+MISSING = b"M"  # the meta follows, and a line with an exception
 CLAIM = b"x"  # starts the token of a lease that a `get` took, for a `set` that may never come
 
 UNCACHEABLE = b"P"  # in place of meta: the last load could not be shared, so waiting for the next is pointless
@@ -72,7 +75,7 @@ class Entry:
         self.life = life
         self.cost = cost
         self.stamps = stamps
-        self.raises = raises  # `data` is no value, but a remembered exception or a redirect
+        self.raises = raises  # `data` is no value, but a remembered exception
         self.epoch = epoch
         self.suspect = False  # a server has changed since, and may have lost its invalidation
 
@@ -91,7 +94,7 @@ class Entry:
             return cls(data, left - bare_grace)
         try:
             version, token, life, grace, cost, stamps = meta.split(b" ", 5)
-            if version != FORMAT:
+            if version != FORMAT and version != _REDIRECT_FORMAT:
                 return None
             left -= int(grace) / 1000
             tags = json.loads(stamps) if stamps else None
@@ -104,7 +107,8 @@ class Entry:
     def meta(self, token: bytes, grace: float) -> bytes:
         stamps = json.dumps(self.stamps).encode() if self.stamps else b""
         token = b"%b@%b" % (token, self.epoch) if self.epoch else token
-        return b"%b %b %d %d %d %b" % (FORMAT, token, self.life * 1000, grace * 1000, self.cost * 1000, stamps)
+        version = _REDIRECT_FORMAT if self.data.startswith(REDIRECT) else FORMAT
+        return b"%b %b %d %d %d %b" % (version, token, self.life * 1000, grace * 1000, self.cost * 1000, stamps)
 
     def as_found(self, meta: bytes, ms: int | None, epoch: bytes) -> Found:
         """What the store answers once this is in it."""

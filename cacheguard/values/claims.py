@@ -9,13 +9,12 @@ from cacheguard.read.encoding import encode
 from cacheguard.read.engine import Engine
 from cacheguard.read.leases import Lease, enter_load
 from cacheguard.read.path import Read
-from cacheguard.read.request import MISS, Load, Request, Result
+from cacheguard.read.request import MISS, VERBATIM, Load, Request, Result
 from cacheguard.read.resolver import FROM_POLICY
 from cacheguard.read.waits import CLAIM_PATIENCE
 from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.stores.base import LINGER_MS, Ending
 
-VERBATIM = "verbatim"  # the audience of callers that name the exact key, which therefore has no variants
 _MAX_CLAIMS = 1000
 
 
@@ -36,12 +35,15 @@ _BY_CALLER = _ComputedByCaller(list)
 
 class _Claim:
     value: object = MISS  # of a pointer that has been set, and is held back
+    watcher: Lease | None = None  # notes what the caller reads, where `lease` is borrowed
 
     def __init__(self, read: Read, lease: Lease) -> None:
         self.read, self.lease = read, lease
 
     async def store(self, io: IO, value: object) -> bool:
         self.read.io = io
+        if self.watcher:
+            self.watcher.ended, self.lease.context = True, self.watcher.context
         try:
             return (await self.read.store_result(self.lease, value)).stored
         except BaseException:
@@ -49,7 +51,9 @@ class _Claim:
             raise
 
     async def end(self, io: IO, how: Ending) -> None:
-        if self.lease.claimed:  # else it is borrowed, and its holder's to end
+        if self.watcher:  # the lease is its holder's to end
+            self.watcher.ended = True
+        elif self.lease.claimed:
             await self.read.reader.leases.end(io, self.lease, how, ms=1000)
 
 
@@ -90,25 +94,27 @@ class Claims:
             return None
         name = "" if found else next(name for prefix, name in rules.renders.items() if key.startswith(prefix))
         ttl = default_ttl if name and ttl is FROM_POLICY else ttl
-        return engine.request(
-            key,
-            full,
-            _BY_CALLER,
-            engine.policies.default,
-            VERBATIM,
-            name=name,
-            purpose="claim",
-            may_vary=False,
-            ttl=ttl,
+        default = engine.policies.default
+        request = engine.request(
+            key, full, _BY_CALLER, default, VERBATIM, name=name, purpose="claim", may_vary=False, ttl=ttl
         )
+        if not request.may_vary:
+            return request
+        message = 'KEYS gives %s the scope "user", so get and set do not cache it. Use get_or_set, or a plain ttl.'
+        engine.reader.log.warn(f"scope {request.source.name}", message, request.source.name)
+        return request._replace(purpose="alone")
 
     async def peek(self, io: IO, request: Request) -> Any:
+        if request.purpose == "alone":
+            return MISS
         found = await self._find(Read(self._engine.reader, io, request._replace(purpose="peek")))
         return MISS if isinstance(found, Lease) or found.raises else found.value
 
     async def get(self, io: IO, request: Request) -> Any:
         """MISS if the caller is to compute it."""
         claims, full = self._current(), request.key
+        if request.purpose == "alone":
+            return MISS
         if (earlier := claims.by_key.get(full)) and earlier.value is not MISS:
             return earlier.value
         try:
@@ -124,12 +130,16 @@ class Claims:
             await self.forget(io, [full])
             if len(claims.by_key) >= _MAX_CLAIMS:
                 await claims.end_some(io, [next(iter(claims.by_key))])
-            claims.by_key[full] = _Claim(read, lease)
+            claims.by_key[full] = claim = _Claim(read, lease)
             if lease.flight:
                 lease.claimed, lease.renders = True, request.source.name in self._rules.renders.values()
                 enter_load(lease)
                 if not io.is_async:  # a claim can outlive its thread, whose id is then given to another
                     lease.leave_thread()
+            elif lease.token:
+                claim.watcher = watcher = Lease(lease.store, request, None)
+                watcher.claimed = True
+                enter_load(watcher)
             return MISS
         except BaseException:
             read.clean_up()
@@ -144,7 +154,7 @@ class Claims:
         claim = claims.by_key.get(request.key)
         if not claim or claim.lease.ended or monotonic() > claim.lease.ends + LINGER_MS / 1000:  # no `get` led to this
             await self.forget(io, [request.key])
-            stored = await self._engine.writer.put_now(io, request._replace(purpose="read"), value)
+            stored = await self._engine.writer.put_now(io, request, value)
         else:
             counts.loads += 1
             counts.load_seconds += monotonic() - claim.lease.began

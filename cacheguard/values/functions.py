@@ -14,6 +14,7 @@ from cacheguard.config.arguments import (
     binder,
     fill,
     function_identity,
+    in_every_database,
     key_template,
     key_text,
     placeholders,
@@ -159,12 +160,16 @@ class CachedFunction:
             raise TypeError(f"{self.name} cannot tell its class. Put @cached above @classmethod.")
         return args
 
+    def _all_keys(self, args: Args, kwargs: Kwargs) -> list[str]:
+        return in_every_database(lambda: self.request(args, kwargs).key, self._get_engine().host.databases())
+
     async def _invalidate(self, /, *args: Any, **kwargs: Any) -> None:
-        await self._get_engine().writer.invalidate(self.io, [self.request(args, kwargs).key])
+        await self._get_engine().writer.invalidate(self.io, self._all_keys(args, kwargs))
 
     async def _refresh(self, /, *args: Any, **kwargs: Any) -> object:
-        request = self.request(args, kwargs)
-        value = (await self._get_engine().writer.refresh(self.io, request._replace(checks=()))).get()
+        request, writer = self.request(args, kwargs), self._get_engine().writer
+        await writer.invalidate(self.io, [key for key in self._all_keys(args, kwargs) if key != request.key])
+        value = (await writer.refresh(self.io, request._replace(checks=()))).get()
         return request.load.items if isinstance(request.load, ListLoad) else value
 
     async def _page(self, /, *args: Any, page: int = 1, **kwargs: Any) -> object:

@@ -10,11 +10,12 @@ from typing import Any, TypeVar
 from redis.exceptions import RedisError
 
 from cacheguard.read.engine import Engine
-from cacheguard.read.request import MISS, Load, Result
+from cacheguard.read.request import MISS, VERBATIM, Load, Result
 from cacheguard.read.resolver import FROM_POLICY
 from cacheguard.runtime.io import IO
+from cacheguard.stores.entry import REDIRECT
 from cacheguard.stores.keys import glob_regex
-from cacheguard.values.claims import VERBATIM, Claims, KeyRules, OpenClaims
+from cacheguard.values.claims import Claims, KeyRules, OpenClaims
 
 T = TypeVar("T")
 
@@ -31,19 +32,11 @@ class KeyValues:
     ) -> Coroutine[Any, Any, Result]:
         """For a caller that has tried `local(full, VERBATIM)`."""
         engine = self._engine
-        return engine.read(
-            io,
-            engine.request(
-                key,
-                full,
-                Load(load),
-                engine.policies.default,
-                VERBATIM,
-                may_vary=False,
-                ttl=ttl,
-                default_ttl=default_ttl,
-            ),
+        policy = engine.policies.default
+        request = engine.request(
+            key, full, Load(load), policy, VERBATIM, may_vary=False, ttl=ttl, default_ttl=default_ttl
         )
+        return engine.read(io, request)
 
     def forgives(self, error: Exception, keys: Iterable[object]) -> bool:
         """Whether a plain get is to be a miss, or a plain set to be skipped. Sessions are state, and never are."""
@@ -57,7 +50,7 @@ class KeyValues:
             data = await self.store.get(io, full)
         except RedisError as error:
             return self._forgiven(error, [key], default)
-        return default if data is None else self._codec.loads(data)
+        return default if data is None or data.startswith(REDIRECT) else self._codec.loads(data)
 
     async def has(self, io: IO, key: str, full: str) -> bool:
         if request := self._claims.request(key, full):
@@ -82,7 +75,7 @@ class KeyValues:
         except RedisError as error:
             return self._forgiven(error, plain.values(), found)
         for key, data in zip(plain.values(), stored, strict=True):
-            if data is not None:
+            if data is not None and not data.startswith(REDIRECT):
                 found[key] = loads(data)
         return found
 

@@ -2,7 +2,7 @@
 
 # mypy: disable-error-code="overload-overlap"
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeVar, Unpack, overload
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from cacheguard.config.policies import PolicySpec
 from cacheguard.config.policy import PolicyFields
@@ -12,7 +12,6 @@ Q = ParamSpec("Q")
 R = TypeVar("R")
 S = TypeVar("S")
 R_co = TypeVar("R_co", covariant=True)
-Done_co = TypeVar("Done_co", covariant=True)
 
 
 class CachedOptions(PolicyFields, total=False):
@@ -21,41 +20,36 @@ class CachedOptions(PolicyFields, total=False):
     page_size: int | None
 
 
-class Cached(Protocol[P, R_co, Done_co]):
-    """A cached function. `Done_co` is what `invalidate` returns: None, or an awaitable for an `async def`."""
-
+class Cached(Protocol[P, R_co]):
     __name__: str
     page: Callable[..., Any]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
     def refresh(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-    def invalidate(self, *args: P.args, **kwargs: P.kwargs) -> Done_co: ...
     def key(self, *args: P.args, **kwargs: P.kwargs) -> str: ...
     @overload
-    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    def invalidate(
+        self: "Cached[Q, Coroutine[Any, Any, Any]]", *args: Q.args, **kwargs: Q.kwargs
+    ) -> Awaitable[None]: ...
+    @overload
+    def invalidate(self, *args: P.args, **kwargs: P.kwargs) -> None: ...
+
     @overload
     def __get__(
-        self: "Cached[Concatenate[S, Q], R, Done_co]", instance: S, owner: type | None = None
-    ) -> "Cached[Q, R, Done_co]": ...
+        self, instance: None, owner: type
+    ) -> "Cached[..., R_co]": ...  # mypy hides whether it is a class method
+    @overload
+    def __get__(self: "Cached[Concatenate[S, Q], R]", instance: S, owner: type) -> "Cached[Q, R]": ...
 
 
 class Decorator(Protocol):
-    @overload
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> Cached[P, Coroutine[Any, Any, R], Awaitable[None]]: ...
-    @overload
-    def __call__(self, function: Callable[P, R], /) -> Cached[P, R, None]: ...
+    def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
 
 
 class CachedDecorator(Protocol):
     """`cached`, bare or with a policy."""
 
     @overload
-    def __call__(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /
-    ) -> Cached[P, Coroutine[Any, Any, R], Awaitable[None]]: ...
-    @overload
-    def __call__(self, function: Callable[P, R], /) -> Cached[P, R, None]: ...
+    def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
     @overload
     def __call__(self, policy: PolicySpec = None, **options: Unpack[CachedOptions]) -> Decorator: ...

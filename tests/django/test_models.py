@@ -1,14 +1,17 @@
 """Tags and filters that follow Django's models."""
 
 import contextlib
+import datetime
 
 import pytest
+from django.contrib.auth.models import User
 from django.core import checks
 from django.core.cache import caches
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections, transaction
 from django.db.models.signals import post_save
 from django.http import HttpResponse
+from django.utils import timezone
 
 from cacheguard_django import cached, cached_view
 from tests.helpers import Source, make_local, start
@@ -206,19 +209,30 @@ class Replicated:
 
 
 @pytest.mark.django_db(transaction=True, databases=["default", "other"])
-def test_a_row_from_a_replica_keeps_its_key_when_it_is_saved_and_shards_stay_apart(configure, settings):
+@pytest.mark.parametrize("routers", [[], [Replicated()]], ids=["by hand", "routed"])
+@pytest.mark.parametrize("action", ["invalidate", "refresh"])
+def test_a_saved_row_reaches_its_replicas_entry_and_databases_stay_apart(configure, settings, routers, action):
     configure()
-    label = cached(key="label:{row}")(lambda row: row.name)
+    label = cached(key="label:{row}:{beside}")(lambda row, beside: row.name)
     rows = [Category.objects.using(alias).create(pk=1, name=alias) for alias in ("default", "other")]
-    assert list(map(label, rows)) == ["default", "other"]
-    settings.DATABASE_ROUTERS = [Replicated()]
-    row = Category.objects.get()
-    label(row)
+    settings.DATABASE_ROUTERS = routers
+    assert [label(row, rows[0]) for row in rows] == ["default", "other"]
+    row = rows[1]
     row.name = "new"
-    row.save()
-    label.invalidate(row)
+    row.save(using=None if routers else "default")
+    getattr(label, action)(row, rows[0])
     Category.objects.using("other").update(name="new")
-    assert label(Category.objects.get()) == "new"
+    assert label(Category.objects.using("other").get(), rows[0]) == "new"
+
+
+@pytest.mark.django_db
+def test_a_returned_queryset_is_cached_for_each_time_zone(configure):
+    configure()
+    User.objects.create(username="ann", date_joined=datetime.datetime(2024, 1, 1, 20, tzinfo=datetime.UTC))
+    joined = cached(key="joined")(lambda: User.objects.filter(date_joined__date=datetime.date(2024, 1, 1)))
+    for zone, count in [("UTC", 1), ("Asia/Tokyo", 0)] * 2:
+        with timezone.override(zone):
+            assert len(joined()) == count
 
 
 @pytest.mark.parametrize("backend", ["dummy.DummyCache", "locmem.LocMemCache"])
@@ -237,3 +251,7 @@ def test_under_a_development_backend_the_site_runs_uncached(settings, route, cli
     assert [client.get(path).content for path in ("/named", "/page") * 2] == [b"v1"] * 4
     assert (function.invalidate(1), function.refresh(1), function(1), source.calls) == (None, "v1", "v1", 6)
     assert checks.run_checks(tags=[checks.Tags.caches]) == []
+    caches["default"].guard.invalidate_tags("p")
+    route("n/<pk>", cached_view(validate={"pk": "integer"})(lambda request, pk: HttpResponse(f"{int(pk)} {source()}")))
+    assert [client.get(f"/n/{pk}").status_code for pk in ("x", 1, 1)] == [404, 200, 200] and source.calls == 8
+    assert cached(key="n:{pk}", validate={"pk": "integer"})(lambda pk: int(pk))("x") is None

@@ -36,6 +36,16 @@ class Shop:
     def name(self, language: str) -> str:
         return ""
 
+    @cache.cached(5)
+    @classmethod
+    def count(cls, city: str) -> int:
+        return 1
+
+    @cache.cached(5)
+    @staticmethod
+    def rate(year: int) -> float:
+        return 1.0
+
 
 @cacheguard_django.cached_view(60, scope="public")
 def home(request: object, pk: int) -> bytes:
@@ -60,6 +70,10 @@ async def main(backend: cacheguard_django.GuardedCache) -> None:
     assert_type(menu(), list[str])
     assert_type(Shop().name("de"), str)
     Shop().name.invalidate("de")
+    assert_type(Shop.name(Shop(), "de"), str)
+    assert_type(Shop.count("Bonn") + Shop().count("Bonn"), int)
+    Shop.count.invalidate("Bonn")
+    assert_type(Shop.rate(1), float)
     assert_type(home(None, 1), bytes)
     assert_type(show(1), str)
     assert_type(guard.get_or_load("k", lambda: 1, ttl=None), int)

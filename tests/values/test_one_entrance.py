@@ -70,8 +70,40 @@ def test_each_family_of_keys_has_its_own_breaker_and_rate(guard, limit):
             guard.get_or_load(f"weather:{number}", Source(OSError()), **limit)
     source = Source()
     with pytest.raises(Unavailable, match="weather"):
-        guard.get_or_load("weather:berlin", source, **limit)
+        guard.get_or_load("weather:day-21", source, **limit)
     assert (guard.get_or_load("product:1", source, **limit), source.calls) == ("v1", 1)
+
+
+def test_visitors_cannot_make_up_families_and_loaders_tell_the_rest_apart(guard):
+    def profile(name):
+        return guard.get_or_load(f"{name}:profile", lambda: name, rate="2/minute")
+
+    assert [profile("ann"), profile("bob")] == ["ann", "bob"]
+    with pytest.raises(Unavailable):
+        profile("cy")
+    assert guard.get_or_load("cy:orders", lambda: [], rate="2/minute") == []
+
+
+def test_the_callers_fields_beat_a_rules_and_the_defaults_do_not(make_guard):
+    guard = make_guard(
+        policies={"default": {"missing": KeyError, "ttl": 60}}, keys={"k*": {"missing": OSError, "ttl": 5}}
+    )
+    source = Source(OSError())
+    for _ in range(2):
+        with pytest.raises(OSError):
+            guard.get_or_load("k1", source, stale=1)
+    guard.get_or_load("k2", lambda: "kept", 60)
+    testing.advance(guard, 30)
+    assert (source.calls, guard.get_or_load("k2", list)) == (1, "kept")
+
+
+def test_a_rules_tags_get_the_argument_that_the_key_escapes(make_guard):
+    guard, source = make_guard(keys={"doc:{org}:{pk}": {"tags": "org:{org}"}}), Source()
+    doc = guard.cached(key="doc:{org}:{pk}")(lambda org, pk: source())
+    doc("acme:eu", 1)
+    guard.invalidate_tags("org:acme:eu")
+    doc("acme:eu", 1)
+    assert source.calls == 2
 
 
 def test_equal_fallbacks_of_different_types_stay_apart(guard):
@@ -125,6 +157,19 @@ def by_default(factor):
 def test_functions_made_from_one_function_have_an_entry_each(guard, make):
     functions = [make(2), make(3)]
     assert [guard.cached(function)(7) for function in functions * 2] == [function(7) for function in functions * 2]
+
+
+class Prices:
+    guard = Guard()
+
+    def _price(pk):
+        return pk
+
+    net, gross = guard.cached(times(1)(_price)), guard.cached(times(2)(_price))
+
+
+def test_wrappers_in_a_class_body_have_an_entry_each():
+    assert [Prices.net(7), Prices.gross(7)] == [7, 14]
 
 
 @Guard().cached

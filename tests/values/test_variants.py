@@ -3,15 +3,22 @@
 import asyncio
 import contextlib
 import datetime
+import pickle
+import threading
+import types
 
 import flask
 import flask_babel
 import pytest
+from django.core import validators
+from django.template import Context, Template
 from django.test import AsyncClient
 from django.utils import timezone, translation
 
 import cacheguard_django
+import cacheguard_flask
 from cacheguard import ConfigurationError, testing
+from cacheguard.runtime.host import Host
 from tests.helpers import Source, make_local, results, start, waiting
 from tests.servers import free_port
 
@@ -21,9 +28,21 @@ pytestmark = pytest.mark.django_db(transaction=True)
 def signed_in(site, name):
     visitor = site.visitor()
     visitor(f"/remember?name={name}")
-    if not hasattr(site, "app"):
-        visitor(f"/login?name={name}")
+    visitor(f"/login?name={name}")
     return visitor
+
+
+@pytest.fixture
+def make_site(make_site):
+    def make(**config):
+        site = make_site(**config)
+        if hasattr(site, "app"):
+            site.app.add_url_rule(
+                "/login", "login", lambda: flask.session.update(user_id=flask.request.args["name"]) or ""
+            )
+        return site
+
+    return make
 
 
 def test_each_user_gets_their_own_and_one_invalidation_reaches_all(site):
@@ -191,3 +210,131 @@ def test_djangos_own_api_keeps_the_exact_key(configure):
         cache.guard.get_or_load("day", lambda: translation.gettext("Monday"))
         assert cache.get("day") is None
         assert cache.get_or_set("day", lambda: translation.gettext("Monday")) == cache.get("day") == "Montag"
+
+
+def test_a_redirect_is_a_value_that_any_client_can_delete_and_that_survives_a_failure(configure, server):
+    cache, source = configure(), Source("old ")
+    day = cacheguard_django.cached(key="day", ttl=10, stale_if_error=50, jitter=0)(
+        lambda: source() + translation.gettext("Monday")
+    )
+    make_local(cache.guard, day)
+    assert pickle.loads(server.client.get(cache.make_key("day"))) is None  # what django-redis reads
+    assert cache.get("day", "absent") == "absent" and cache.get_many(["day"]) == {}
+    source.value = "new "
+    server.client.delete(cache.make_key("day"))
+    assert day() == "new Monday"
+    source.value = OSError()
+    with pytest.raises(OSError):
+        day.refresh()
+    assert day() == "new Monday"
+
+
+def test_a_value_for_one_language_is_refreshed_in_the_background_in_that_language(configure):
+    guard, loads = configure().guard, []
+
+    def load():
+        loads.append((threading.current_thread() is threading.main_thread(), translation.gettext("Monday")))
+
+        return len(loads)
+
+    with translation.override("de"):
+        guard.get_or_load("k", load, "hot")
+        testing.advance(guard, 61)
+        assert guard.get_or_load("k", load, "hot") == 1
+        testing.settle(guard)
+        assert (guard.get_or_load("k", load, "hot"), loads) == (2, [(True, "Montag"), (False, "Montag")])
+
+
+class UserByThread(Host):
+    local = threading.local()
+
+    async def user(self, io):
+        return self.local.name
+
+
+def read_as(guard, name, *arguments, **fields):
+    UserByThread.local.name = name
+    return guard.get_or_load(*arguments, **fields)
+
+
+def test_no_user_waits_for_anothers_load(url, make_guard):
+    guard, slow = make_guard(url, host=UserByThread()), Source("ann's", held=True)
+    first = start(lambda: read_as(guard, "ann", "cart", slow, "per_user"))
+    slow.entered.wait()
+    assert read_as(guard, "bob", "cart", lambda: "bob's", "per_user", wait=0) == "bob's"
+    slow.release()
+    assert first.result(5) == "ann's"
+
+
+def test_users_keep_their_values_when_the_redirect_is_renewed(url, make_guard):
+    guard, source = make_guard(url, host=UserByThread()), Source()
+    for seconds in (295, 4.5, 5, 0):
+        read_as(guard, "ann", "cart", source, "per_user", jitter=0)
+        testing.advance(guard, seconds)
+    assert source.calls == 2
+
+
+def test_a_key_that_is_no_longer_per_user_is_read_outside_a_request(server, make_guard):
+    read_as(make_guard(server.url, host=UserByThread()), "ann", "k", lambda: "ann's", "per_user")
+    assert make_guard(server.url).get_or_load("k", lambda: "anybody's") == "anybody's"
+
+
+@pytest.mark.parametrize("how", ["rule, get_or_set", "rule, get and set", "get_or_set", "get and set", "fragment"])
+def test_djangos_api_hands_no_users_value_to_the_next(configure, route, how):
+    from django.http import HttpResponse
+    from django.test import Client
+
+    cache = configure(KEYS={"k": "per_user" if "rule" in how else 60})
+
+    def view(request):
+        def name():
+            return request.user.username or "guest"
+
+        load = name if "rule" in how else cacheguard_django.cached("per_user", key="name")(name)
+        if how == "fragment":
+            return HttpResponse(
+                Template("{% load cache %}{% cache 60 k %}{{ load }}{% endcache %}").render(Context({"load": load}))
+            )
+        if "get_or_set" in how:
+            return HttpResponse(cache.get_or_set("k", load))
+        if (value := cache.get("k")) is None:
+            cache.set("k", value := load())
+        return HttpResponse(value)
+
+    route("page", view)
+    clients = {name: Client() for name in ("ann", "bob", "guest")}
+    for name in ("ann", "bob"):
+        clients[name].get(f"/login?name={name}")
+    assert [clients[name].get("/page").content.decode() for name in [*clients] * 2] == [*clients] * 2
+
+
+def test_in_flask_an_equal_session_makes_no_user():
+    app = flask.Flask("shop")
+    app.secret_key = "secret"
+    name = cacheguard_flask.CacheGuard(app).cached("per_user", key="name")(lambda: flask.request.headers["X-Key"])
+    for key in "ab":
+        with app.test_request_context(headers={"X-Key": key}):
+            flask.session["language"] = "de"
+            assert name() == key
+            flask.g.user = types.SimpleNamespace(name=key)
+            with pytest.raises(ConfigurationError, match="__cache_key__"):
+                name()
+
+
+def test_a_worker_forces_a_language_where_the_sites_selector_needs_a_request():
+    app = flask.Flask("shop")
+    flask_babel.Babel(app, locale_selector=lambda: flask.request.args["l"], timezone_selector=lambda: flask.g.user.zone)
+
+    @cacheguard_flask.CacheGuard(app).cached
+    def number(language):
+        with flask_babel.force_locale(language):
+            return flask_babel.format_decimal(1.5)
+
+    with app.app_context():
+        assert list(map(number, ["de", "en"] * 2)) == ["1,5", "1.5"] * 2
+
+
+def test_different_lazy_texts_have_different_keys(guard):
+    texts = [validators.MinLengthValidator.message, validators.MaxLengthValidator.message]
+    texts += [flask_babel.Domain(domain=name).lazy_gettext("Open") for name in ("shop", "blog")]
+    assert len(set(map(guard.cached(key="k:{text}")(lambda text: 1).key, texts))) == 4

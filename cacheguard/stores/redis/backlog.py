@@ -62,7 +62,7 @@ class Backlog(PerProcess):
 
     async def send_before(self, io: IO, keys: Sequence[str], timeout: float | None) -> None:
         self._ticker.start()
-        # One that only drops loaded values can do a plain call no harm.
+        # A plain call need not wait for one that only drops loaded values.
         if due := [key for key in keys if (queued := self.keys.get(key)) and (queued.any_value or timeout)]:
             for key in due:
                 self._router.topology.primary(key).check(timeout)
@@ -75,7 +75,7 @@ class Backlog(PerProcess):
                 run(self._send(SYNC, keys[start : start + BATCH], GUARDED_TIMEOUT))
 
     def close(self) -> None:
-        """The process or the guard ends. One last try, and then the truth."""
+        """The process or the guard ends. One last try, then log what was lost."""
         self._ticker.stop()
         at_exit.discard(self.close)
         if self.active:

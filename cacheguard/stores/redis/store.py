@@ -27,7 +27,7 @@ from cacheguard.stores.redis.client.topology import Topology
 from cacheguard.stores.watch import Events, Watch
 
 _PING = ("PING",)
-# A large value gets more time on top of the guarded timeout: the last 8 MB may wait in buffers, on a slow tracker.
+# A large value gets more time on top of the guarded timeout: the last 8 MB may wait in buffers, on a slow network.
 _BUFFERED, _BYTES_A_SECOND = 8e6, 2e6
 _CHUNK = 1 << 20
 

@@ -226,7 +226,7 @@ class Tracker:
     def _ask(self, commands: list[Command], *on_replies: OnReply) -> None:
         data = pack(commands)
         try:
-            self.draining = True  # keeps a signal handler from coming between the next two connections
+            self.draining = True  # keeps a signal handler from coming between the next two lines
             self._asked += on_replies
             if self._connection and self._connection.send(data) < len(data):
                 self._distrust()

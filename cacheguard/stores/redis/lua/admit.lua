@@ -1,4 +1,4 @@
--- A limited number of places, each held until a time on this server's clock: a semaphore, or a moving window.
+-- A limited number of slots, each held until a time on this server's clock: a semaphore, or a moving window.
 -- KEYS: the sorted set.  ARGV: token, limit, ms.  Without ARGV, it lists the holders.
 local time = redis.call('TIME')
 local now = time[1] * 1000 + math.floor(time[2] / 1000)

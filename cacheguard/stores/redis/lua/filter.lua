@@ -40,7 +40,7 @@ elseif operation == 'add' then -- generation, highest or '', log length, the sam
   else
     redis.call('HDEL', state, 'header')
   end
-  if not fields[4] then redis.call('DEL', log) end -- the state was lost, and with it the log's place
+  if not fields[4] then redis.call('DEL', log) end -- the state was lost, and with it the log's position
   for i = 7, 6 + count do redis.call('RPUSH', log, ARGV[i]) end
   redis.call('LTRIM', log, -ARGV[fields[5] and 5 or 4], -1)
   position = redis.call('HINCRBY', state, 'position', count)
