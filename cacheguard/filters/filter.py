@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from time import monotonic
 from typing import Any
 
@@ -71,6 +71,7 @@ class Filter(PerProcess):
         self._shape: tuple[str, Bloom] | None = None  # the generation that adds are hashed for
         self._not_before: dict[str, float] = {}
         self._spent: dict[str, list[float]] = defaultdict(list)
+        self._spent_until: dict[str, float] = defaultdict(float)
         self._added = 0
         self.outdated_at: float | None = None  # when a row was last found that the filter did not know
 
@@ -143,9 +144,13 @@ class Filter(PerProcess):
             return await self._catch_up(io, copy.header["highest"], text)
         return False
 
-    def may_check(self, io: IO) -> Awaitable[bool]:
+    async def may_check(self, io: IO) -> bool:
         """Whether a denial may go to the source all the same, to find rows that arrived behind our back."""
-        return self._afford(io, "checks", CHECKED_DENIALS)
+        return await self._afford(io, "checks", CHECKED_DENIALS)
+
+    def is_flooded(self) -> bool:
+        """This process has used up its checks. It is `may_check`'s usual answer, without a coroutine."""
+        return self._spent_until["checks"] > self._engine.clock.now()
 
     async def found_unknown(self, io: IO, member: object) -> None:
         self.outdated_at = self._engine.clock.now()
@@ -156,9 +161,10 @@ class Filter(PerProcess):
     async def _afford(self, io: IO, what: str, rate: Rate) -> bool:
         # This process's own count comes first, so that a flood causes no I/O.
         now, spent = self._engine.clock.now(), self._spent[what]
-        if len(spent) >= rate.amount and spent[-rate.amount] > now - rate.seconds:
+        if self._spent_until[what] > now:
             return False
-        spent[:] = [*spent[-rate.amount :], now]
+        spent[:] = [*spent, now][-rate.amount :]
+        self._spent_until[what] = spent[0] + rate.seconds if len(spent) == rate.amount else 0.0
         return not await self._engine.limits.spend(io, f"{OURS}{what}:{self._id}", rate)
 
     async def _catch_up(self, io: IO, highest: int, wanted: str) -> bool:

@@ -29,7 +29,7 @@ class Filters:
             for name, filter_name in policy.filters.items():
                 known, member = self.by_name.get(filter_name) or self.named(filter_name), arguments.get(name)
                 if member is not None and not await known.may_contain(io, member):
-                    if not await known.may_check(io):
+                    if known.is_flooded() or not await known.may_check(io):
                         counts.denied += 1
                         return None
                     denials.append((known, member))

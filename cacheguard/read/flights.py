@@ -69,6 +69,9 @@ class Flights(PerProcess):
         for flight in list(self._open.get(key, {}).values()):
             if flight.leader is leader:
                 self.finish(flight, None)
+        with self._lock:
+            if self._open.get(key) == {}:  # a signal handler raised in the middle of `join` or `finish`
+                self._open.pop(key, None)
 
     def has_waiters(self) -> bool:
         with self._lock:
@@ -128,9 +131,8 @@ class ReadBatcher(PerProcess):
                     first = running.following[0]
                     awaited = running if first is ours else first
                     if not io.is_async and ours.thread in (running.thread, awaited.thread):
-                        return await caller.ask(
-                            "need", b""
-                        )  # a signal handler cannot wait for the call that it interrupted
+                        # A signal handler cannot wait for the call that it interrupted.
+                        return await caller.ask("need", b"")
                     await io.wait(awaited, 1.0)
                     if first is not ours:
                         return first.found or await caller.ask("need", b"")

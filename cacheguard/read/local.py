@@ -40,11 +40,8 @@ class Copy:
 
     def __init__(self, request: Request, held: Held, watches: list[Watch], hot: bool) -> None:
         entry, value, source = held.entry, held.value, request.source
-        self.key, self.url, self.counts = (
-            request.key,
-            request.url,
-            Counts() if type(value) is Redirect else source.counts,
-        )
+        self.key, self.url = request.key, request.url
+        self.counts = Counts() if type(value) is Redirect else source.counts
         self.data: Any = entry.data
         self.thaw: Callable[[Any], object] | None = partial(_raise, source) if entry.raises else source.codec.loads
         size = len(entry.data)

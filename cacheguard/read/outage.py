@@ -26,9 +26,7 @@ _STORE_BYTES = 80 * 2**20  # room for the largest value
 class Outage(PerProcess):
     def __init__(self, redis: Store, clock: Clock, loads: int) -> None:
         self._redis, self._loads = redis, loads
-        self.store = MemoryStore(
-            _STORE_BYTES, clock
-        )  # gives each key one load in this process, and counts for the limits
+        self.store = MemoryStore(_STORE_BYTES, clock)  # gives each key one load in this process, and keeps the limits
         self._adapt_policy = functools.lru_cache(256)(_in_outage)
         super().__init__()
 

@@ -129,9 +129,7 @@ class Node(PerProcess):
                         self._grow_at, slots.limit = 0.0, self._size
                     return replies
             finally:
-                if (
-                    connection
-                ):  # cancelled or interrupted: a reply may be on its way, and must not reach the next caller
+                if connection:  # cancelled or interrupted: a late reply must not reach the next caller
                     connection.close()
                 slots.leave(ticket)
         except BaseException:
