@@ -206,6 +206,7 @@ def test_override_settings_reaches_functions_that_are_already_decorated(configur
     assert cache.ttl("k") <= 10
 
 
+@pytest.mark.slow
 def test_password_tls_and_unix_socket(configure, tmp_path):
     key, certificate, port, socket = (
         tmp_path / "key.pem",

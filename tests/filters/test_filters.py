@@ -131,6 +131,7 @@ def test_a_rebuild_whose_state_was_lost_swaps_nothing_in(server, make_guard):
     assert known.info()["state"] == "not built"
 
 
+@pytest.mark.slow
 def test_an_add_that_redis_missed_is_not_denied_afterwards(server, make_guard):
     rows = [1]
     with Cable(server.port) as cable:

@@ -243,6 +243,7 @@ def test_a_crowd_renders_a_cold_page_once(site):
     assert sorted(seen.cache for seen in results(crowd)) == ["fwd=uri-miss; collapsed"] * 29 + [STORED]
 
 
+@pytest.mark.slow
 def test_those_who_waited_for_a_private_page_render_side_by_side_and_the_next_do_not_queue(site):
     first, together = Source(held=True), threading.Barrier(50)
 

@@ -59,6 +59,7 @@ def test_a_tag_outlives_its_entries(guard):
     assert guard.get_or_load("k", lambda: "v2", tags=["t"], ttl=10_000) == "v1"
 
 
+@pytest.mark.slow
 def test_the_second_delete_is_followed_by_the_reload(guard):
     reloaded = Source("new")
     guard.invalidate("k", again_after=0.3, reload=lambda: guard.get_or_load("k", reloaded))

@@ -69,6 +69,7 @@ def test_a_fill_that_a_write_overtook_is_dropped(server, local):
     assert watch.dead
 
 
+@pytest.mark.slow
 def test_a_copy_has_a_deadline_of_its_own(make_guard):
     with Redis("--enable-debug-command", "yes") as server:
         server.client.execute_command("DEBUG", "SET-ACTIVE-EXPIRE", 0)  # so no notice of expiry comes
