@@ -338,3 +338,16 @@ def test_different_lazy_texts_have_different_keys(guard):
     texts = [validators.MinLengthValidator.message, validators.MaxLengthValidator.message]
     texts += [flask_babel.Domain(domain=name).lazy_gettext("Open") for name in ("shop", "blog")]
     assert len(set(map(guard.cached(key="k:{text}")(lambda text: 1).key, texts))) == 4
+
+
+@pytest.mark.slow
+def test_a_get_that_stopped_waiting_stores_no_users_value(configure, route, client):
+    from django.http import HttpResponse
+
+    cache = configure(KEYS={"k": 60})
+    name = cacheguard_django.cached("per_user", key="name")(lambda: "ann's")
+    route("page", lambda request: HttpResponse(f"{cache.get('k')} {cache.set('k', name())}"))
+    client.get("/login?name=ann")
+    assert start(lambda: cache.get("k")).result(5) is None  # it takes the lease, and never sets
+    assert client.get("/page").content == b"None False"
+    assert not cache.has_key("k")
