@@ -241,8 +241,8 @@ class Read:
         lease = await self._hold(found)
         old = self.old = None if found.data is None else self.old  # it may have been deleted since we read it
         if lease.context and request.purpose != "refresh":  # a user's read: no user should wait for another's load
-            stands = old and not old.entry.suspect and self.store is reader.store
-            return await self._store_redirect(lease, users_redirect(lease, old and stands and old.value))
+            standing = old.value if old and not old.entry.suspect and self.store is reader.store else None
+            return await self._store_redirect(lease, users_redirect(lease, standing))
         if old and old.entry.suspect:
             if not reader.outage.take_slot(request, lease):
                 await reader.leases.end(self.io, lease, "release")

@@ -52,19 +52,19 @@ class Writer:
 
     async def put_now(self, io: IO, request: Request, value: object) -> bool:
         """Stores under a lease, so that a write that timed out cannot arrive late and overwrite a newer value."""
+        if request.purpose == "alone":
+            await self._invalidate(io, [request.key])
+            return False
         await self._reader.outage.forget(io, [request.key])
         try:
             # If another write takes our lease, the old value may still be there. The second try deletes it first.
-            for mode in ("steal", "clear") if request.purpose != "alone" else ():
+            for mode in ("steal", "clear"):
                 if (await Read(self._reader, io, request).put(value, mode)).stored:
                     return True
         except BaseException as error:
             await self._invalidate(io, [request.key])
             if not isinstance(error, StoreDown):
                 raise
-        else:
-            if request.purpose == "alone":
-                await self._invalidate(io, [request.key])
         return False
 
     async def _postponed(self, io: IO, keys: Sequence[str], after_commit: Callable[[], object]) -> bool:
