@@ -34,6 +34,7 @@ def new_claim_token() -> bytes:
 
 class Lease:
     flight: Flight | None = None
+    thread: int | None = None  # that runs its load
     stamps: dict[str, str] | None = None  # its tags' stamps before the load began
     epoch = b""
     fence: float | None = None  # when a delayed delete falls due; the result must be gone by then
@@ -59,6 +60,7 @@ class Lease:
 
     def leave_thread(self) -> None:
         """It goes on elsewhere or later, so a caller on this thread may wait for it."""
+        self.thread = None
         if self.flight:
             self.flight.thread = None
 
@@ -153,9 +155,16 @@ class Leases(PerProcess):
         assert lease.token
         lease.flight = flight = self.flights.join(lease.key, lease.token, lease)[0]  # a quick waiter may have opened it
         flight.loading, flight.leader, flight.thread = True, lease, threading.get_ident()
-        lease.on_lapse = self._lapsed
+        lease.on_lapse, lease.thread = self._lapsed, flight.thread
         self.watchdog.keep(lease)
         self.asking.pop(lease.token, None)
+
+    def is_loading_here(self, token: bytes) -> bool:
+        """Whether this thread runs that lease's load. Its flight cannot say, since a late wake-up may have ended it."""
+        here = threading.get_ident()
+        return any(
+            isinstance(each, Lease) and (each.token, each.thread) == (token, here) for each in list(self.watchdog.kept)
+        )
 
     async def store(self, io: IO, lease: Lease, entry: Entry, life: float, grace: float, overtaken: bool) -> bool:
         """End the lease with its result. Those who wait in this process get that even if the store does not."""

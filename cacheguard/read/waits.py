@@ -34,6 +34,8 @@ async def instead_of_waiting(io: IO, leases: Leases, caller: Caller, found: Foun
         return Next.LOAD_BESIDE  # we are in a signal handler, above the call that has just been granted it
     if own := next((lease for lease in holding.get() if lease.token == holder), None):
         return Next.OUST if own.claimed else Next.LOAD_BESIDE
+    if not io.is_async and leases.is_loading_here(holder):
+        return Next.LOAD_BESIDE  # on this thread's event loop, or below our signal handler
     if holder[:1] == CLAIM and request.purpose != "claim" and monotonic() >= caller.began + CLAIM_PATIENCE:
         return Next.OUST
     return Next.LOAD_BESIDE if found.meta == UNCACHEABLE and request.load.may_be_unshared else None

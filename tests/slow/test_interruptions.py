@@ -1,5 +1,6 @@
 """Signal handlers that raise, or call the cache, at any moment."""
 
+import contextvars
 import gc
 import random
 import signal
@@ -166,6 +167,15 @@ def call_at_random(url):
 @pytest.mark.parametrize("query", ["", "?max_connections=1"])
 def test_a_handler_may_call_the_cache(url, query):
     run_script(f"from {__name__} import *; call_at_random(sys.argv[1])", url + query if url else "")
+
+
+def test_a_handler_does_not_wait_for_the_load_below_it_after_a_late_wake_up(guard):
+    def load():
+        guard.engine.leases.flights.wake("k")
+        # A context of its own stands for a handler that came just before the load began.
+        return contextvars.Context().run(guard.get_or_load, "k", lambda: "beside", wait=0.2)
+
+    assert guard.get_or_load("k", load) == "beside"
 
 
 def test_a_loader_that_makes_a_failure_of_its_own_alarm_has_failed(guard, on_signal):
