@@ -50,8 +50,8 @@ class Lease:
     def __init__(self, store: Store, request: Request, token: bytes | None) -> None:
         """Without a token the load goes ahead, and nothing is stored."""
         self.store, self.key, self.token = store, request.key, token
-        # An exact key has no variants, but must not hand one user's value to the next.
-        self.watches = (LOCALE, USER) if request.may_vary else (USER,) if request.audience is VERBATIM else ()
+        # An exact key has no variants, but must not pass one caller's value off as everyone's.
+        self.watches = (LOCALE, USER) if request.may_vary or request.audience is VERBATIM else ()
         self.agreed = request.agreed
         self.began = self.renewed_at = monotonic()
         self.ends = self.began + request.source.policy.load_timeout
@@ -170,6 +170,7 @@ class Leases(PerProcess):
         """End the lease with its result. Those who wait in this process get that even if the store does not."""
         entry.fresh_for, entry.life = life, 0.0 if life == math.inf else life
         entry.cost, entry.stamps, entry.epoch = monotonic() - lease.began, lease.stamps, lease.epoch
+        entry.token = lease.token or b""
         ms, meta = None if life == math.inf else int((life + grace) * 1000), entry.meta(lease.token or b"", grace)
         if life and not overtaken:
             return await self.end(

@@ -35,12 +35,12 @@ _SEEN_OVERHEAD = 100
 class Copy:
     __slots__ = (
         "key", "data", "thaw", "size", "until", "life_end", "watches", "trackers", "tags", "audiences", "counts",
-        "missing", "url", "hits", "credit", "queue",
+        "missing", "url", "hits", "credit", "queue", "token",
     )  # fmt: skip
 
     def __init__(self, request: Request, held: Held, watches: list[Watch], hot: bool) -> None:
         entry, value, source = held.entry, held.value, request.source
-        self.key, self.url = request.key, request.url
+        self.key, self.url, self.token = request.key, request.url, entry.token
         self.counts = Counts() if type(value) is Redirect else source.counts
         self.data: Any = entry.data
         self.thaw: Callable[[Any], object] | None = partial(_raise, source) if entry.raises else source.codec.loads
@@ -133,7 +133,7 @@ class LocalTier(PerProcess):
         audience = request.audience + REDIRECTED if type(held.value) is Redirect else request.audience
         copy = self.copies.get(key)
         if copy and not copy.has_ended() and all(tag in copy.tags for tag in request.tags):
-            if audience not in copy.audiences and (type(copy.data) is Redirect) == (type(held.value) is Redirect):
+            if audience not in copy.audiences and copy.token == entry.token:
                 copy.audiences = (*copy.audiences[-7:], audience)
             return
         if not (copy or self._was_read_lately(key)) or (entry.raises and not marker):

@@ -12,7 +12,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from cacheguard.config.policy import NO_FALLBACK
 from cacheguard.errors import SerializationError, StoreDown, TooManyMisses, Unavailable
@@ -23,7 +23,7 @@ from cacheguard.read.leases import Lease, Leases, enter_load, holding, lifetime,
 from cacheguard.read.limits import Limits
 from cacheguard.read.local import LocalTier
 from cacheguard.read.outage import Outage
-from cacheguard.read.request import MISS, Outcome, Request, Result, Unshared
+from cacheguard.read.request import MISS, USER, Outcome, Request, Result, Unshared
 from cacheguard.read.stamps import Stamps
 from cacheguard.read.variants import (
     REDIRECTED,
@@ -56,6 +56,13 @@ class Screen(Protocol):
         """None if there is no such thing. A few denials are returned instead, for the source to verify."""
 
     async def correct(self, io: IO, request: Request, denials: Sequence[Any], result: Result) -> None: ...
+
+
+class Unloaded(NamedTuple):
+    """The value of a miss whose caller computes it, and hands it to `Read.finish`."""
+
+    read: "Read"
+    lease: Lease
 
 
 class Reader(PerProcess):
@@ -208,7 +215,7 @@ class Read:
         request, policy, stamps = self.request, self.request.source.policy, self.reader.stamps
         # A value without meta may have lost it to eviction. It must not pass for fresh longer than `stale` allows.
         entry = Entry.parse(found, policy.grace - policy.stale)
-        if entry is None:
+        if entry is None or (entry.origin.one_locale and request.may_vary):
             return None
         if entry.stamps or request.tags or policy.strong:
             if not await stamps.stand(self.io, self.store, request, entry):
@@ -260,6 +267,8 @@ class Read:
         self._unsure = False
         lease.fence = self.asked_at + found.fence / 1000 if found.fence else None
         leases.hold(lease)
+        if lease.watches:
+            self.reader.host.watch_locale()
         try:
             if await self.reader.stamps.record(self.io, lease, request, found.epoch):
                 return lease
@@ -322,6 +331,8 @@ class Read:
     # Loading and storing
 
     async def load(self, lease: Lease) -> Result:
+        if self.request.purpose in ("claim", "peek"):
+            return Result(Unloaded(self, lease), "miss")
         try:
             try:
                 value, raises = await self._call_source(lease)
@@ -334,14 +345,21 @@ class Read:
             if not lease.ended:
                 await self.reader.leases.end(self.io, lease, "release")
 
+    async def finish(self, io: IO, lease: Lease, value: object, ttl: float | None) -> bool:
+        """Store what the caller of a claim has computed."""
+        self.io, self.request = io, self.request._replace(ttl=ttl)
+        try:
+            return (await self.store_result(lease, value)).stored
+        except BaseException:
+            self.clean_up()
+            raise
+
     async def _call_source(self, lease: Lease) -> tuple[object, bool]:
         """What the source gave, and whether that is a "not found" exception."""
         reader, request, source = self.reader, self.request, self.request.source
         capped = self.store is not reader.store or bool(self.old and self.old.entry.suspect)
         limited = capped or source.policy.has_limits
         trial = limited and await reader.limits.enter(self.io, request, lease, capped, refreshes=bool(self.old))
-        if request.may_vary:
-            reader.host.watch_locale()
         began, failed, outer = monotonic(), None, enter_load(lease)
         try:
             value = await request.load.call(self.io, request)
@@ -372,7 +390,9 @@ class Read:
         finally:
             holding.reset(outer)
         if lease.context and lease.token and type(value) is not Redirect:
-            return await self._store_variant(lease, value, raises)
+            if request.may_vary or USER in lease.context:
+                return await self._store_variant(lease, value, raises)
+            entry.origin = entry.origin._replace(one_locale=True)  # its caller chose the exact key
         missing = raises or (type(value) is not Redirect and request.load.is_missing(value))
         request.source.counts.missing += missing and keep_copy
         stored_at = monotonic()
@@ -416,7 +436,8 @@ class Read:
             found = await self.ask(mode, b"")
             self.reader.leases.flights.wake(self.request.key)
             lease = await self._hold(found)
-            lease.fence, lease.began = None, began or lease.began
+            # The fence is for values that a replica gave. A user's redirect leads to those of other users too.
+            lease.fence, lease.began = lease.fence if lease.context else None, began or lease.began
             return await self.store_result(lease, value, raises)
         except BaseException:
             self.clean_up()

@@ -18,6 +18,8 @@ MISS: Any = object()  # no value, since None is one
 LOCALE, USER = "locale", "user"  # what a value can vary by: see variants.py
 VERBATIM = "verbatim"  # the audience of callers that name the exact key, as Django's cache API does
 
+CLAIM_PATIENCE = 2.0  # seconds that anyone waits for a claim, and that a claim waits for anyone
+
 Arguments = Mapping[str, Any]
 Outcome = Literal["hit", "stale", "collapsed", "miss", "fallback", "denied"]
 
@@ -88,6 +90,7 @@ class Request(NamedTuple):
     url: str | None = None
     lead: float | None = None  # for a warm-up: refresh if the value would fall due within this many seconds
     max_life: float = math.inf
+    patience: float = CLAIM_PATIENCE  # of a claim: how long it waits for another's load
     user: str | None = None
     origin: str = ""  # of a variant: the key that its caller asked for
     agreed: tuple[str, ...] = ()  # of a variant: which of user and locale its key already includes

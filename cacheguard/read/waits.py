@@ -11,12 +11,11 @@ from cacheguard.errors import Unavailable
 from cacheguard.read.encoding import copy_exception
 from cacheguard.read.flights import Caller, Flight, FlightResult, Flights
 from cacheguard.read.leases import Leases, holding
+from cacheguard.read.request import CLAIM_PATIENCE
 from cacheguard.runtime.io import IO, Event
 from cacheguard.stores.base import Store
 from cacheguard.stores.entry import CLAIM, UNCACHEABLE, Found
 from cacheguard.stores.keys import OURS, decode_key
-
-CLAIM_PATIENCE = 2.0  # seconds that anyone waits for a claim, and that a claim waits for anyone
 
 
 class Next(Enum):
@@ -46,7 +45,7 @@ async def wait_for(io: IO, flights: Flights, caller: Caller, found: Found) -> Fo
     holder, request, policy = found.holder or b"", caller.request, caller.request.source.policy
     is_claim, started = request.purpose == "claim", monotonic()
     deadline = caller.began + min(
-        math.inf if policy.wait is None else policy.wait, CLAIM_PATIENCE if is_claim else math.inf
+        math.inf if policy.wait is None else policy.wait, request.patience if is_claim else math.inf
     )
     own = [lease.token for lease in holding.get() if lease.token and not lease.ended]
     # A caller that holds leases itself stops now and then, to look for a cycle.

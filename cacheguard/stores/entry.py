@@ -2,12 +2,13 @@
 
 The value's own bytes carry nothing of ours. Beside them, with the same expiry, stands its meta:
 
-    1 <token>@<epoch> <life ms> <grace ms> <cost ms> <stamps as JSON, if any>
+    1 <token>@<epoch>;<origin> <life ms> <grace ms> <cost ms> <stamps as JSON, if any>
 
 The first field is the format version. The value is fresh until `grace` before its key expires, so freshness is
 measured by the store's clock alone. A value without meta is bare: something else wrote it.
 
 The epoch, if there is one, names the servers that held the key and its tags when the load began: see read/stamps.py.
+Most entries have no origin. 0.1.0 skips that whole field.
 """
 
 import json
@@ -55,10 +56,26 @@ class Found(NamedTuple):
         return lease[1 : 1 + TOKEN_LENGTH] if lease and lease[:1] == LEASED else None
 
 
+class Origin(NamedTuple):
+    """What made a value, where that says which readers it suits."""
+
+    one_locale: bool = False  # it was made in one language or time zone, and stored under an exact key all the same
+    release: str = ""  # a digest of RELEASE
+    classes: str = ""  # the classes of its objects, with digests of their fields: see read/shapes.py
+
+    @classmethod
+    def parse(cls, text: bytes) -> "Origin":
+        one_locale, release, classes = text.decode().split(";")
+        return cls(one_locale == "1", release, classes)
+
+
+NO_ORIGIN = Origin()
+
+
 class Entry:
     """A result in its stored form. Each caller decodes an object of its own from it."""
 
-    __slots__ = ("data", "raises", "fresh_for", "life", "cost", "stamps", "epoch", "suspect")
+    __slots__ = ("data", "raises", "fresh_for", "life", "cost", "stamps", "epoch", "suspect", "origin", "token")
 
     def __init__(
         self,
@@ -70,7 +87,8 @@ class Entry:
         raises: bool = False,
         epoch: bytes = b"",
     ) -> None:
-        self.data = data
+        self.data, self.origin = data, NO_ORIGIN
+        self.token = b""  # of the lease under which it was stored
         self.fresh_for = fresh_for  # seconds from when it was read; negative once stale
         self.life = life
         self.cost = cost
@@ -100,13 +118,20 @@ class Entry:
             tags = json.loads(stamps) if stamps else None
             if tags is not None and not (type(tags) is dict and all(type(stamp) is str for stamp in tags.values())):
                 return None
-            return cls(data, left, int(life) / 1000, int(cost) / 1000, tags, raises, token[TOKEN_LENGTH + 1 :])
+            token, _, origin = token.partition(b";")
+            entry = cls(data, left, int(life) / 1000, int(cost) / 1000, tags, raises, token[TOKEN_LENGTH + 1 :])
+            entry.token = token[:TOKEN_LENGTH]
+            if origin:
+                entry.origin = Origin.parse(origin)
+            return entry
         except (ValueError, OverflowError, RecursionError):
             return None
 
     def meta(self, token: bytes, grace: float) -> bytes:
         stamps = json.dumps(self.stamps).encode() if self.stamps else b""
         token = b"%b@%b" % (token, self.epoch) if self.epoch else token
+        if self.origin is not NO_ORIGIN:
+            token += f";{self.origin.one_locale:d};{self.origin.release};{self.origin.classes}".encode()
         version = _REDIRECT_FORMAT if self.data.startswith(REDIRECT) else FORMAT
         return b"%b %b %d %d %d %b" % (version, token, self.life * 1000, grace * 1000, self.cost * 1000, stamps)
 

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 from cacheguard.read.encoding import encode
 from cacheguard.read.engine import Engine
 from cacheguard.read.leases import Lease, enter_load
-from cacheguard.read.path import Read
-from cacheguard.read.request import MISS, VERBATIM, Load, Request, Result
+from cacheguard.read.path import Unloaded
+from cacheguard.read.request import MISS, VERBATIM, Load, Request
 from cacheguard.read.resolver import FROM_POLICY
-from cacheguard.read.waits import CLAIM_PATIENCE
 from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.stores.base import LINGER_MS, Ending
 
@@ -37,18 +36,13 @@ class _Claim:
     value: object = MISS  # of a pointer that has been set, and is held back
     watcher: Lease | None = None  # notes what the caller reads, where `lease` is borrowed
 
-    def __init__(self, read: Read, lease: Lease) -> None:
-        self.read, self.lease = read, lease
+    def __init__(self, miss: Unloaded) -> None:
+        self.read, self.lease, self.ttl = miss.read, miss.lease, miss.read.request.ttl
 
     async def store(self, io: IO, value: object) -> bool:
-        self.read.io = io
         if self.watcher:
             self.watcher.ended, self.lease.context = True, self.watcher.context
-        try:
-            return (await self.read.store_result(self.lease, value)).stored
-        except BaseException:
-            self.read.clean_up()
-            raise
+        return await self.read.finish(io, self.lease, value, self.ttl)
 
     async def end(self, io: IO, how: Ending) -> None:
         if self.watcher:  # the lease is its holder's to end
@@ -99,7 +93,8 @@ class Claims:
             key, full, _BY_CALLER, default, VERBATIM, name=name, purpose="claim", may_vary=False, ttl=ttl
         )
         if not request.may_vary:
-            return request
+            # A denial would only send the caller to its source, each time.
+            return request._replace(checks=()) if request.checks else request
         message = 'KEYS gives %s the scope "user", so get and set do not cache it. Use get_or_set, or a plain ttl.'
         engine.reader.log.warn(f"scope {request.source.name}", message, request.source.name)
         return request._replace(purpose="alone")
@@ -107,8 +102,8 @@ class Claims:
     async def peek(self, io: IO, request: Request) -> Any:
         if request.purpose == "alone":
             return MISS
-        found = await self._find(Read(self._engine.reader, io, request._replace(purpose="peek")))
-        return MISS if isinstance(found, Lease) or found.raises else found.value
+        result = await self._engine.read(io, request._replace(purpose="peek"))
+        return MISS if result.outcome == "miss" or result.raises else result.value
 
     async def get(self, io: IO, request: Request) -> Any:
         """MISS if the caller is to compute it."""
@@ -122,15 +117,15 @@ class Claims:
                 return value
         except request.source.missing:
             return MISS
-        read = Read(self._engine.reader, io, request)
-        read.began -= CLAIM_PATIENCE if earlier else 0  # it has waited once already
+        result = await self._engine.read(io, request._replace(patience=0) if earlier else request)
+        if type(miss := result.value) is not Unloaded:
+            return MISS if result.raises else result.value
         try:
-            if isinstance(lease := await self._find(read), Result):
-                return MISS if lease.raises else lease.value
+            lease = miss.lease
             await self.forget(io, [full])
             if len(claims.by_key) >= _MAX_CLAIMS:
                 await claims.end_some(io, [next(iter(claims.by_key))])
-            claims.by_key[full] = claim = _Claim(read, lease)
+            claims.by_key[full] = claim = _Claim(miss)
             if lease.flight:
                 lease.claimed, lease.renders = True, request.source.name in self._rules.renders.values()
                 enter_load(lease)
@@ -142,7 +137,7 @@ class Claims:
                 enter_load(watcher)
             return MISS
         except BaseException:
-            read.clean_up()
+            miss.read.clean_up()
             raise
 
     def is_claimed_while_absent(self, full: str) -> bool:
@@ -158,7 +153,7 @@ class Claims:
         else:
             counts.loads += 1
             counts.load_seconds += monotonic() - claim.lease.began
-            claim.read.request = claim.read.request._replace(ttl=request.ttl)
+            claim.ttl = request.ttl
             if claims.in_request and key.startswith(self._rules.pointers):
                 claim.value = encode(request.source, value)[1]
                 return True
@@ -175,11 +170,3 @@ class Claims:
 
     def open_keys(self) -> list[str]:
         return list(self._current().by_key)
-
-    @staticmethod
-    async def _find(read: Read) -> Result | Lease:
-        try:
-            return await read.find()
-        except BaseException:
-            read.clean_up()
-            raise

@@ -351,3 +351,32 @@ def test_a_get_that_stopped_waiting_stores_no_users_value(configure, route, clie
     assert start(lambda: cache.get("k")).result(5) is None  # it takes the lease, and never sets
     assert client.get("/page").content == b"None False"
     assert not cache.has_key("k")
+
+
+@pytest.mark.parametrize("how", ["get_or_set", "get and set"])
+def test_what_an_exact_key_holds_in_one_language_is_a_miss_for_a_function(configure, how):
+    cache = configure(KEYS={"word": 60})
+    word = cacheguard_django.cached(key="word")(lambda: translation.gettext("Yes"))
+    with translation.override("de"):
+        if how == "get_or_set":
+            cache.get_or_set("word", word.__wrapped__)
+        else:
+            cache.set("word", cache.get("word") or word.__wrapped__())
+    make_local(cache.guard, lambda: cache.get_or_set("word", Source()))
+    assert (cache.get("word"), word()) == ("Ja", "Yes")
+
+
+def test_one_users_put_does_not_lift_a_delayed_delete_for_the_others(make_guard, url):
+    class Users(Host):
+        name = "ann"
+
+        async def user(self, io):
+            return self.name
+
+    guard = make_guard(url, host=(host := Users()))
+    guard.invalidate("cart", again_after=5)
+    guard.put("cart", "ann's", "per_user")
+    host.name = "bob"
+    assert guard.get_or_load("cart", lambda: "from a replica", "per_user") == "from a replica"
+    testing.advance(guard, 6)
+    assert guard.get_or_load("cart", lambda: "new", "per_user") == "new"
