@@ -22,6 +22,7 @@ from cacheguard.ops.warm import Report, WarmUp
 from cacheguard.pages.serve import Pages
 from cacheguard.read.engine import Engine
 from cacheguard.read.request import MISS, Load, Request
+from cacheguard.rows.follower import Follower
 from cacheguard.runtime.host import Host
 from cacheguard.runtime.io import ASYNC, IO, SYNC, run
 from cacheguard.runtime.threads import Clock
@@ -62,6 +63,8 @@ class Guard:
         on_alert: Callable[[Alert], object] | str | None = None,
         trusted_proxies: int = 0,
         warm: Mapping[str, object] | None = None,
+        release: object = None,
+        replica_lag: Seconds = 10,
         host: Host | None = None,
         make_key: Callable[[str], str] | None = None,
     ) -> None:
@@ -79,15 +82,18 @@ class Guard:
         revisions = partial(EtcdRevisions, etcd, namespace) if etcd else partial(StoreRevisions, store)
         loads, make_key = settings.count("OUTAGE_LOADS", outage_loads), make_key or prefix.__add__
         self.engine = engine = Engine(
-            store, host or Host(), clock, rules, codec, namespace, make_key, memory, loads, revisions
-        )
+            store, host or Host(), clock, rules, codec, namespace, make_key, memory, loads, revisions,
+            "" if release is None else str(release).strip(), settings.number("REPLICA_LAG", replica_lag),
+        )  # fmt: skip
         engine.reader.screen = known = Filters()
         named_hot = [compile_glob(make_key(glob)) for glob in settings.names("HOT_KEYS", hot_keys)]
         monitor = Monitor(
             engine, known, named_hot, alerts or {}, settings.function("ON_ALERT", on_alert) if on_alert else None
         )
         functions = Functions(lambda: engine, eager=True)
-        self.parts = Parts(engine, known, functions, Pages(engine), monitor, WarmSettings.parse(warm or {}))
+        self.parts = Parts(
+            engine, known, functions, Pages(engine), monitor, WarmSettings.parse(warm or {}), Follower(engine, known)
+        )
         self.cached = functions.cached
         for name, options in settings.mapping("FILTERS", filters or {}).items():
             self.filter(name, **settings.fields("filter field", options, FILTER_FIELDS))
@@ -143,7 +149,7 @@ class Guard:
         self.parts.pages.purge(urls=urls)
 
     def purge_view(self, *names: str) -> None:
-        """Drop every page of these URL names or endpoints."""
+        """Drop every page of these URL names or endpoints. In a name, `*` is any text and `?` any letter."""
         self.parts.pages.purge(views=names)
 
     def updating(self, key: str) -> AbstractContextManager[None]:
@@ -170,6 +176,7 @@ class Guard:
 
     def close(self) -> None:
         """End the guard's threads and close its connections. Exiting without this is fine."""
+        self.parts.follower.is_closed = True
         self.parts.monitor.stop()
         self.engine.close()
 

@@ -9,6 +9,7 @@ from cacheguard.guard import Guard
 from cacheguard.ops.dashboard import dashboard
 from cacheguard.pages.host import WebHost
 from cacheguard.pages.page import Page
+from cacheguard.rows.follower import Follower
 from cacheguard.values.claims import KeyRules, OpenClaims
 from cacheguard.values.functions import Functions
 from cacheguard.values.keyvalues import KeyValues
@@ -16,7 +17,7 @@ from cacheguard.values.keyvalues import KeyValues
 # The names that both adapters take from settings, in upper case, and hand to Guard.
 SETTINGS = (
     "POLICIES", "KEYS", "VIEWS", "FILTERS", "HOT_KEYS", "LOCAL_MEMORY", "OUTAGE_LOADS", "ETCD", "ALERTS", "ON_ALERT",
-    "TRUSTED_PROXIES", "WARM",
+    "TRUSTED_PROXIES", "WARM", "RELEASE", "REPLICA_LAG",
 )  # fmt: skip
 
 
@@ -52,6 +53,10 @@ class Site:
         for name in {name for policy in used for name in policy.filters.values()}:
             self._parts.filters.named(name)
         return self.pages.unmatched_rules()
+
+
+def follower_of(guard: Guard) -> Follower:
+    return guard.parts.follower
 
 
 def commands() -> Any:

@@ -1,5 +1,6 @@
 """cacheguard for Django: a cache backend, `@cached`, `@cached_view`, a middleware, commands and a dashboard."""
 
+from . import database as database  # follows every connection from now on
 from .backend import GuardedCache
 from .functions import cached
 from .host import alert

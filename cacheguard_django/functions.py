@@ -6,7 +6,7 @@ from typing import Any, ParamSpec, TypeVar, Unpack, overload
 from cacheguard.adapter import Cached, CachedOptions, Decorator, PolicySpec
 
 from .orm import Models
-from .shared import functions, model_signals
+from .shared import functions, rules
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -18,4 +18,4 @@ def cached(function: Callable[P, R], /) -> Cached[P, R]: ...
 def cached(policy: PolicySpec = None, *, models: Models = (), **options: Unpack[CachedOptions]) -> Decorator: ...
 def cached(policy: Any = None, *, models: Models = (), **options: Any) -> Any:
     """`guard.cached`, on the site's cache. A committed change to any of `models` invalidates all its entries."""
-    return functions.decorator(policy, options, model_signals.declare(models))
+    return functions.decorator(policy, options, rules.declare(models))

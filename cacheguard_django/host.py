@@ -19,34 +19,10 @@ from django.utils.translation import get_language
 from cacheguard.adapter import IO, LOCALE, WebHost, fingerprint, note_context
 
 from . import private
+from .orm import require_app
 from .scope import current_request
 
 alert = Signal()  # sent with alert=cacheguard.Alert, by one worker of the fleet
-
-
-_pending: set[int] = set()  # of all threads. It is nearly always empty, and hits then need not look at the connections
-
-
-class _AfterCommit:
-    """An on_commit callback. Django drops it on a rollback, so while it exists there are uncommitted changes."""
-
-    def __init__(self, action: Callable[[], object]) -> None:
-        self._action, self.done = action, False
-        _pending.add(id(self))
-
-    def __call__(self) -> None:
-        self.done = True
-        self._action()
-
-    def __del__(self) -> None:
-        _pending.discard(id(self))
-
-
-def after_commit(action: Callable[[], object], using: str | None = None) -> bool:
-    transactions = private.open_transactions(using)
-    for connection in transactions:
-        connection.on_commit(_AfterCommit(action))
-    return bool(transactions)
 
 
 def current_locale() -> str:
@@ -69,7 +45,6 @@ def _user() -> object:
 
 class DjangoHost(WebHost):
     missing = (ObjectDoesNotExist, Http404)
-    transactions = _pending
 
     def __init__(self, caches: bool = True) -> None:
         self.caches = caches
@@ -113,13 +88,8 @@ class DjangoHost(WebHost):
     def watch_locale(self) -> None:
         private.watch_locale(_note_locale)
 
-    def uncommitted(self) -> bool:
-        return bool(_pending) and any(
-            type(each) is _AfterCommit and not each.done for each in private.commit_callbacks()
-        )
-
-    def after_commit(self, action: Callable[[], object]) -> bool:
-        return after_commit(action)
+    def require_rows(self) -> None:
+        require_app("Live policies")
 
     def wsgi_app(self) -> Any:
         from django.core.handlers.wsgi import WSGIHandler

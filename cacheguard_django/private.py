@@ -8,13 +8,14 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager
 from typing import Any
 
 from asgiref.sync import SyncToAsync
 from django.core.exceptions import ImproperlyConfigured
 from django.core.handlers.base import BaseHandler
-from django.db import connections as databases
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.utils import CursorWrapper
+from django.db.transaction import Atomic, get_connection
 from django.http import HttpResponse
 from django.utils import timezone
 from django.utils.functional import LazyObject, SimpleLazyObject, empty
@@ -23,7 +24,7 @@ from django_redis.cache import RedisCache
 from django_redis.compressors.identity import IdentityCompressor
 from django_redis.serializers.pickle import PickleSerializer
 
-from cacheguard.adapter import DESCRIBERS, Page, key_text
+from cacheguard.adapter import DESCRIBERS, Page, Replay, key_text
 
 # Requests and responses
 
@@ -157,33 +158,104 @@ def _lazy_text(text: Any) -> str:
 DESCRIBERS["django.utils.functional.Promise"] = _lazy_text
 
 
-# Models and transactions
+# Database connections
+
+_DRIVERS_WRITES = {"copy", "copy_from", "copy_expert", "executescript"}
 
 
-def open_transactions(using: str | None = None) -> list[Any]:
-    """Without TestCase's own atomic blocks, which never commit."""
-    connected = [databases[using]] if using else databases.all(initialized_only=True)
-    return [each for each in connected if any(not block._from_testcase for block in each.atomic_blocks)]
+def is_in_test_case(db: Any) -> bool:
+    return bool(db.atomic_blocks) and db.atomic_blocks[0]._from_testcase
 
 
-def commit_callbacks() -> Iterator[object]:
-    return (
-        callback for each in databases.all(initialized_only=True) for _, callback, _ in reversed(each.run_on_commit)
+def has_own_savepoint(db: Any) -> bool:
+    return any(
+        name and not block._from_testcase for block, name in zip(db.atomic_blocks[1:], db.savepoint_ids, strict=False)
     )
 
 
-def around_table_saves(model: Any, around: Callable[[Any, Any], AbstractContextManager[object]]) -> None:
-    """No signal will do: under autocommit, post_save comes after the commit, and pre_save before there is an id."""
-    if "_save_table" in vars(model):
-        return
-    save_table = model._save_table
+def follow_connections(connection_of: Callable[[Any], Any]) -> None:
+    """Below `execute_wrapper`, so that we see statements as other packages have left them, in every thread."""
 
-    def _save_table(instance: object, raw: object = False, cls: object = None, *args: Any, **kwargs: Any) -> object:
-        using = args[2] if len(args) > 2 else kwargs.get("using")
-        with around(instance, using) if cls is model else contextlib.nullcontext():
-            return save_table(instance, raw, cls, *args, **kwargs)
+    @_patches(CursorWrapper, "_execute", "_executemany")
+    def execute(original: Any, patched: str, wrapper: Any, sql: Any, params: Any, *rest: object) -> object:
+        db, ours = wrapper.db, connection_of(wrapper.db)
+        if type(wrapper.cursor) is Replay:
+            wrapper.cursor = wrapper.cursor.cursor
+        if db.needs_rollback or not ours.followers():
+            return original(wrapper, sql, params, *rest)
+        with db.wrap_database_errors:
+            result = ours.execute(
+                sql if type(sql) is str else ours.text(sql), params, patched == "_executemany", wrapper.cursor,
+                lambda given: original(wrapper, sql, given, *rest), functools.partial(setattr, wrapper, "cursor"),
+            )  # fmt: skip
+        return wrapper.cursor if result is not None and type(wrapper.cursor) is Replay else result
 
-    model._save_table = _save_table
+    def followed(wrapper: Any, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> object:
+            with connection_of(wrapper.db).around(name, *args, **kwargs):
+                return method(*args, **kwargs)
+
+        @contextlib.contextmanager
+        def copy(*args: Any, **kwargs: Any) -> Iterator[object]:
+            with connection_of(wrapper.db).around(name, *args, **kwargs), method(*args, **kwargs) as copying:
+                yield copying
+
+        return copy if name == "copy" else call
+
+    def other_method(original: Any, patched: str, wrapper: Any, *args: Any, **kwargs: Any) -> object:
+        return followed(wrapper, patched, functools.partial(original, wrapper))(*args, **kwargs)
+
+    _patches(CursorWrapper, "callproc")(other_method)
+
+    @_patches(CursorWrapper, "__getattr__")
+    def drivers_method(original: Any, patched: str, wrapper: Any, name: str) -> object:
+        return followed(wrapper, name, original(wrapper, name)) if name in _DRIVERS_WRITES else original(wrapper, name)
+
+    @_patches(BaseDatabaseWrapper, "_prepare_cursor")
+    def prepare_cursor(original: Any, patched: str, db: Any, cursor: object) -> object:
+        wrapper = original(db, cursor)
+        if (kind := type(wrapper)) is not CursorWrapper and "cacheguard_patched" not in vars(kind):
+            kind.cacheguard_patched = True  # PostgreSQL's debug cursor has some of the driver's methods itself
+            _patches(kind, *_DRIVERS_WRITES & vars(kind).keys())(other_method)
+        return wrapper
+
+    @_patches(BaseDatabaseWrapper, "commit", "rollback", "close")
+    def end(original: Any, patched: str, db: Any) -> None:
+        is_refused = db.in_atomic_block and patched != "close"
+        try:
+            original(db)
+        finally:
+            if not is_refused:
+                connection_of(db).end(committed=patched == "commit")
+
+    @_patches(BaseDatabaseWrapper, "set_autocommit")
+    def set_autocommit(original: Any, patched: str, db: Any, autocommit: bool, *args: object, **kwargs: object) -> None:
+        was_off = not db.autocommit
+        original(db, autocommit, *args, **kwargs)
+        if autocommit and was_off:  # SQLite and MySQL then commit
+            connection_of(db).end(committed=True)
+
+    @_patches(Atomic, "__enter__")
+    def enter(original: Any, patched: str, atomic: Any) -> None:
+        original(atomic)
+        connection_of(get_connection(atomic.using)).entered_atomic()
+
+
+def _patches(owner: Any, *names: str) -> Callable[[Callable[..., Any]], None]:
+    """The decorated function takes the place of these methods. It first gets the original, and its name."""
+
+    def patch(replacement: Callable[..., Any], original: Callable[..., Any], name: str) -> None:
+        @functools.wraps(original)
+        def method(*args: Any, **kwargs: Any) -> Any:
+            return replacement(original, name, *args, **kwargs)
+
+        setattr(owner, name, method)
+
+    def decorate(replacement: Callable[..., Any]) -> None:
+        for name in names:
+            patch(replacement, getattr(owner, name), name)
+
+    return decorate
 
 
 def give_guard(backends: list[Any], guard: Callable[[], object]) -> None:

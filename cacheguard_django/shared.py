@@ -19,7 +19,7 @@ from django.utils.module_loading import import_string
 from django_redis.client import DefaultClient
 
 from cacheguard import ConfigurationError
-from cacheguard.adapter import SETTINGS, Functions, KeyRules, Site, escape_glob, settings
+from cacheguard.adapter import SETTINGS, Follower, Functions, KeyRules, Site, escape_glob, follower_of, settings
 
 from . import connections, orm, private, scope
 from .host import DjangoHost
@@ -75,6 +75,7 @@ class Shared:
             make_key=self.prefix.__add__ if self.prefix else self.make_key,
             codec=self.codec,
         )
+        self.site.engine.own_keys = self.own_keys
         self.store: Any = self.site.values.store
 
     def new_client(self, backend: Any, params: dict[str, Any]) -> Any:
@@ -113,7 +114,9 @@ def _make_site(host: DjangoHost, **arguments: object) -> Site:
     if config.get("MODELS") or any("model" in spec for spec in config.get("FILTERS", {}).values()):
         orm.require_app("MODELS and FILTERS")
     config["FILTERS"] = orm.filter_settings(config.get("FILTERS", {}))
-    return Site(host, config, functions, scope.claims, _KEY_RULES, **arguments)
+    site = Site(host, config, functions, scope.claims, _KEY_RULES, **arguments)
+    follower_of(site.guard).start(rules)
+    return site
 
 
 _all: list[tuple[object, dict[str, Any], Shared]] = []
@@ -176,22 +179,30 @@ def default_site() -> Site:
 
 
 functions = Functions(lambda: (_default[0] if _default else default_site()).engine)
-model_signals = orm.ModelSignals(
-    lambda: default_site().guard, lambda: {site_of(alias).guard for alias in our_aliases()}
-)
+rules = orm.Rules(configuration)
+
+
+@functools.cache
+def followers() -> list[Follower]:
+    found: dict[Follower, None] = {}
+    for alias in our_aliases():
+        with contextlib.suppress(ImproperlyConfigured):  # the app's start-up reports it, and a write must not fail
+            found[follower_of(site_of(alias).guard)] = None
+    return list(found)
 
 
 def connect_models() -> None:
     with _as_django_error():
-        model_signals.configure(configuration())
+        rules.configure()
 
 
 def _forget(setting: str, **kwargs: object) -> None:
-    if setting == "CACHES":
+    if setting in ("CACHES", "CACHEGUARD"):
         _default.clear()
+        followers.cache_clear()
     if setting == "CACHEGUARD":
         _uncached_site.cache_clear()
-        retired, _all[:], _default[:] = list(_all), [], []
+        retired, _all[:] = list(_all), []
         for _, _, shared in retired:
             shared.site.guard.close()
         for backend in caches.all(initialized_only=True):

@@ -12,7 +12,7 @@ from . import private
 from .class_views import handler_visit, instance_of, is_rest_framework
 from .orm import Models
 from .scope import current_request
-from .shared import default_site, model_signals
+from .shared import default_site, rules
 from .visit import DjangoVisit
 
 View = TypeVar("View", bound=Callable[..., Any])
@@ -29,7 +29,7 @@ def cached_view(policy: Any = None, *, models: Models = (), **fields: Any) -> An
 
     It goes on a function, on the result of as_view(), on a view class, or on a class's `get`.
     """
-    declaration = Declaration(None if callable(policy) else policy, fields, model_signals.declare(models))
+    declaration = Declaration(None if callable(policy) else policy, fields, rules.declare(models))
 
     def decorate(target: Any) -> object:
         if not hasattr(target, "as_view"):

@@ -28,6 +28,7 @@ from cacheguard.adapter import (
 from . import private
 from .fragments import CacheTag
 from .host import FlaskHost, cached, current_site, functions, open_claims
+from .orm import Rows
 from .views import cache_named_views, cached_view
 
 T = TypeVar("T")
@@ -48,10 +49,14 @@ class CacheGuard:
         if "cacheguard" in app.extensions:
             raise RuntimeError("This app already has a CacheGuard.")
         given = {name.removeprefix(_PREFIX): value for name, value in app.config.items() if name.startswith(_PREFIX)}
-        config = settings.fields(f"{_PREFIX} setting", given, (*SETTINGS, "URL", "PREFIX", "CODEC"))
+        config = settings.fields(
+            f"{_PREFIX} setting", given, (*SETTINGS, "URL", "PREFIX", "CODEC", "SQLALCHEMY", "MODELS")
+        )
+        rows = Rows(app, config)
         prefix, codec = str(config.get("PREFIX", f"cacheguard:{app.name}:")), _codec(app, config.get("CODEC", "pickle"))
         site = Site(FlaskHost(app), config, functions, open_claims, url=config.get("URL"), prefix=prefix, codec=codec)
         app.extensions["cacheguard"] = site
+        rows.follow(site.guard)
         app.teardown_appcontext(lambda error: open_claims().end())
         app.register_error_handler(Unavailable, lambda error: private.to_response(app, refusal_page(error)))
         app.jinja_env.add_extension(CacheTag)

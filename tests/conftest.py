@@ -1,8 +1,11 @@
+import contextlib
+import uuid
+
 import pytest
 
 from cacheguard import Guard, testing
 
-from .servers import Redis
+from .servers import Postgres, Redis
 
 
 @pytest.fixture(scope="session")
@@ -85,6 +88,49 @@ def make_site(request, configure, server, route):
 @pytest.fixture
 def site(make_site):
     return make_site()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(params=["sqlite", pytest.param("postgresql", marks=pytest.mark.slow)])
+def vendor(request):
+    return request.param
+
+
+@pytest.fixture
+def new_database(request, vendor, tmp_path):
+    """Gives the URL of an empty one."""
+    if vendor == "postgresql":
+        return request.getfixturevalue("postgres").new_database
+    return lambda: f"sqlite:///{tmp_path / uuid.uuid4().hex}"
+
+
+@pytest.fixture(params=["django", "sqlalchemy"])
+def orm(request):
+    return request.param
+
+
+@pytest.fixture
+def make_shop(orm, new_database, server, django_db_blocker):
+    from .sites.shops import open_shop
+
+    with django_db_blocker.unblock(), contextlib.ExitStack() as stack:
+
+        def make(location=server.url, **options):
+            shop = stack.enter_context(open_shop(orm, new_database(), location, **options))
+            shop.fill()
+            return shop
+
+        yield make
+
+
+@pytest.fixture
+def shop(make_shop):
+    return make_shop()
 
 
 @pytest.hookimpl(tryfirst=True)

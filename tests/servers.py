@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pwd
 import random
 import select
 import shutil
@@ -11,8 +12,10 @@ import subprocess
 import tempfile
 import threading
 import time
+import uuid
 from pathlib import Path
 
+import psycopg
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -22,7 +25,8 @@ _handed_out = set()
 
 
 def program(name):
-    found = shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")
+    debians = ["/usr/sbin", *map(str, sorted(Path("/usr/lib/postgresql").glob("*/bin"), reverse=True))]
+    found = shutil.which(name, path=":".join([os.environ["PATH"], *debians]))
     assert found, f"{name} is not installed. scripts/test installs it."
     return found
 
@@ -59,6 +63,8 @@ def listening(port):
 
 
 class Process:
+    user = None
+
     def __init__(self, command, port, env=None):
         self.port, self._command, self._env = port, [str(part) for part in command], env
         self.directory = getattr(self, "directory", None) or tempfile.mkdtemp(prefix="cacheguard-test-")
@@ -68,7 +74,13 @@ class Process:
         self.log = Path(self.directory) / "log"
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                self._command, cwd=self.directory, stdout=log, stderr=log, env=self._env, start_new_session=True
+                self._command,
+                cwd=self.directory,
+                stdout=log,
+                stderr=log,
+                env=self._env,
+                start_new_session=True,
+                user=self.user,
             )
         until(lambda: not self.port or listening(self.port) or self.process.poll() is not None, 30)
         assert self.process.poll() is None, self.log.read_text()
@@ -197,6 +209,45 @@ class Etcd(Process):
 
     def is_ready(self):
         return "ready to serve client requests" in self.log.read_text()
+
+
+class Postgres(Process):
+    """Given a primary, it is a streaming replica of that."""
+
+    user = pwd.getpwnam("nobody").pw_uid if os.geteuid() == 0 else None  # it refuses to run as root
+
+    def __init__(self, primary=None):
+        port, self.directory = free_port(), tempfile.mkdtemp(prefix="cacheguard-test-")
+        os.chown(self.directory, self.user or -1, -1)
+        tools = Path(program("initdb")).resolve().parent
+        make = [tools / "initdb", "--auth=trust", "--encoding=UTF8", "--locale=C"]
+        if primary:
+            make = [tools / "pg_basebackup", "-R", "-c", "fast", "-h", "127.0.0.1", "-p", str(primary.port)]
+        subprocess.run(
+            [*make, "--no-sync", "-U", "shop", "-D", "data"], cwd=self.directory, user=self.user, check=True,
+            capture_output=True,
+        )  # fmt: skip
+        options = ["-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-c", "deadlock_timeout=100", "-N", 300]
+        super().__init__([tools / "postgres", "-D", "data", *options], port)
+        until(lambda: "ready to accept" in self.log.read_text())
+
+    def url(self, name="postgres"):
+        return f"postgresql://shop@127.0.0.1:{self.port}/{name}"
+
+    def ask(self, sql):
+        with psycopg.connect(self.url(), autocommit=True) as connection:
+            cursor = connection.execute(sql)
+            return cursor.description and cursor.fetchone()[0]
+
+    def new_database(self):
+        self.ask(f"CREATE DATABASE {(name := f'shop_{uuid.uuid4().hex}')}")
+        return self.url(name)
+
+    def kill(self):
+        """Its workers have process groups of their own, so it must end them itself."""
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGQUIT)
+        self.process.wait()
 
 
 class Network:

@@ -13,7 +13,7 @@ from cacheguard.errors import ConfigurationError
 PolicySpec = Policy | str | float | timedelta | Mapping[str, Any] | None
 
 _REMEMBERED = 2000
-_CODE_KNOWS = ("scope", "vary", "validate", "filters")
+_CODE_KNOWS = ("scope", "vary", "validate", "filters", "live")
 
 
 class Declaration:
@@ -77,6 +77,7 @@ class Policies:
         own |= {"validate": {**ruled.validate, **declared.validate}, "filters": {**ruled.filters, **declared.filters}}
         own |= {"strong": ruled.strong or declared.strong, "local": ruled.local and declared.local}
         own |= {"scope": "user"} if ruled.scope == "user" else {}
+        own |= {"live": True} if ruled.live and ruled.sets("live") else {}
         own["name"] = ruled.name if declared.name == "default" else declared.name
         return self._remember((ruled, declared), ruled.replace(**own))
 

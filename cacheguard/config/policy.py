@@ -72,6 +72,7 @@ class PolicyFields(TypedDict, total=False):
     scope: Literal["anonymous", "public", "user"]
     vary: str | Sequence[str] | Mapping[str, str | Sequence[str]]
     strong: Flag
+    live: Flag
     name: str
 
 
@@ -102,12 +103,13 @@ class Policy:
     scope: str = "anonymous"
     vary: Vary = Vary()
     strong: bool = False
+    live: bool = False
     name: str = "default"
 
     def __init__(self, **given: Unpack[PolicyFields]) -> None:
         checked = settings.fields("policy field", given, _PARSERS)
         parsed = {name: _PARSERS[name](name, value) for name, value in checked.items()}
-        values = {"validate": {}, "filters": {}, **parsed}
+        values = {"validate": {}, "filters": {}, "live": parsed.get("scope") == "user", **parsed}
         if values.get("strong"):
             values.update(local=False, stale=0.0, stale_if_error=0.0)
         vars(self).update(values, _given=parsed)
@@ -154,7 +156,7 @@ class Policy:
     @cached_property
     def audience(self) -> str:
         """Policies that agree on this ask the same of a local copy."""
-        return sys.intern(repr((self.local, self.scope == "user", self.tags)))
+        return sys.intern(repr((self.local, self.scope == "user", self.tags, self.live)))
 
     @cached_property
     def arguments(self) -> frozenset[str]:
@@ -265,6 +267,7 @@ _PARSERS: dict[str, _Parser] = {
     "scope": _scope,
     "vary": _vary,
     "strong": settings.flag,
+    "live": settings.flag,
     "name": lambda name, value: str(value),
 }
 
@@ -274,4 +277,5 @@ BUILT_IN: dict[str, dict[str, Any]] = {
     "reference": {"ttl": None, "refresh_every": 3600},
     "per_user": {"ttl": 30, "scope": "user"},
     "strong": {"ttl": 60, "strong": True},
+    "live": {"live": True},
 }

@@ -7,8 +7,9 @@ knows the copy to be current. In every other state, and on every error, the answ
 import contextlib
 import itertools
 import time
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterable
+from copy import copy as copy_object
 from time import monotonic
 from typing import Any
 
@@ -19,6 +20,7 @@ from cacheguard.filters.bloom import Bloom, canonical
 from cacheguard.filters.build import build
 from cacheguard.read.engine import Engine
 from cacheguard.read.stamps import has_changed, provisional
+from cacheguard.read.transactions import uncommitted
 from cacheguard.read.watchdog import FleetSlot
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import ASYNC, IO, SYNC, run
@@ -36,6 +38,7 @@ _FULL = 0.8  # of its capacity
 _FETCH_INLINE = 1 << 20  # bytes; a larger bitmap is fetched in the background
 _REBUILD_PAUSE = 10.0
 _BATCH = 500
+_MAX_TENANTS = 200  # whose filters a process keeps copies of
 
 
 class _Copy:
@@ -62,9 +65,28 @@ class Filter(PerProcess):
         self._error_rate = settings.number("error_rate", error_rate, positive=True, most=0.5)
         self._capacity = settings.count("capacity", capacity)
         self._log = ThrottledLog()
-        self._id = digest(f"{engine.namespace} {name}")
-        self._key = f"{OURS}filter:{{{self._id}}}"
+        self._by_tenant: OrderedDict[str, Filter] | None = OrderedDict() if engine.tenant else None
+        self._name_keys("")
         super().__init__()
+
+    def _name_keys(self, tenant: str) -> None:
+        self._tenant, self._id = tenant, digest(f"{self._engine.namespace} {self.name}{tenant and f' {tenant}'}")
+        self.key = f"{OURS}filter:{{{self._id}}}"
+
+    def for_caller(self) -> "Filter":
+        """Each tenant has a filter of its own, where keys name one."""
+        if self._by_tenant is None or not self._engine.tenant:
+            return self
+        found = self._by_tenant.pop(tenant := self._engine.tenant(), None)
+        if found is None:
+            found = copy_object(self)
+            found._by_tenant = None
+            found._name_keys(tenant)
+            PerProcess.__init__(found)
+        self._by_tenant[tenant] = found
+        if len(self._by_tenant) > _MAX_TENANTS:
+            self._by_tenant.popitem(last=False)
+        return found
 
     def _start_afresh(self) -> None:
         self._copy: _Copy | None = None
@@ -75,22 +97,26 @@ class Filter(PerProcess):
         self._added = 0
         self.outdated_at: float | None = None  # when a row was last found that the filter did not know
 
-    clear = _start_afresh
+    def clear(self) -> None:
+        for each in (self, *(self._by_tenant or {}).values()):
+            each._start_afresh()
 
     def add(self, *members: object) -> None:
         """Once this returns, no process denies these members."""
-        run(self._add(SYNC, members))
+        run(self.for_caller().learn(SYNC, members))
 
     async def aadd(self, *members: object) -> None:
-        await self._add(ASYNC, members)
+        await self.for_caller().learn(ASYNC, members)
 
     def __contains__(self, member: object) -> bool:
         """False means "certainly not". True means "maybe"."""
-        return run(self.may_contain(SYNC, member))
+        return run(self.for_caller().may_contain(SYNC, member))
 
     def rebuild(self, progress: Callable[[int], None] | None = None, wait: bool = True) -> bool:
         """Build it anew from `members` and swap it in. A rebuild that is running may have passed the newest rows, so
         this waits for it and then builds again. Without `wait` it returns False instead."""
+        if (own := self.for_caller()) is not self:
+            return own.rebuild(progress, wait)
         slot, watchdog = FleetSlot(self._store, f"{OURS}rebuilding:{self._id}", 1), self._engine.leases.watchdog
         try:
             while not run(slot.take(SYNC)):
@@ -108,6 +134,8 @@ class Filter(PerProcess):
 
     def info(self) -> dict[str, Any]:
         """Its state, and if it is ready its size in bytes, members, capacity, fill and age in seconds."""
+        if (own := self.for_caller()) is not self:
+            return own.info()
         try:
             header = run(self._state(SYNC, None)).header
         except StoreDown:
@@ -154,8 +182,8 @@ class Filter(PerProcess):
 
     async def found_unknown(self, io: IO, member: object) -> None:
         self.outdated_at = self._engine.clock.now()
-        self._log.warn(self._key, "The filter %r did not know a real member, and is rebuilt.", self.name)
-        await self._add(io, [member])
+        self._log.warn(self.key, "The filter %r did not know a real member, and is rebuilt.", self.name)
+        await self.learn(io, [member])
         self._rebuild_soon()
 
     async def _afford(self, io: IO, what: str, rate: Rate) -> bool:
@@ -170,19 +198,20 @@ class Filter(PerProcess):
     async def _catch_up(self, io: IO, highest: int, wanted: str) -> bool:
         def fetch() -> list[Any]:
             with self._engine.host.background() if io.is_async else contextlib.nullcontext():
+                self._require_tenant()
                 return list(itertools.islice(self._newer(highest), _CATCH_UP_ROWS))
 
         try:
             rows = await io.blocking(fetch)
         except Exception as error:
             reraise_interruption(error)
-            self._log.warn(f"newer {self._key}", "The filter %r could not catch up: %r", self.name, error)
+            self._log.warn(f"newer {self.key}", "The filter %r could not catch up: %r", self.name, error)
             return True
         # Rows that only our transaction can see must not move the mark past rows that others have yet to commit.
-        await self._add(io, rows, None if self._engine.host.uncommitted() or not rows else max(map(int, rows)))
+        await self.learn(io, rows, None if uncommitted() or not rows else max(map(int, rows)))
         return len(rows) == _CATCH_UP_ROWS or wanted in map(canonical, rows)
 
-    async def _add(self, io: IO, members: Iterable[object], highest: int | None = None) -> None:
+    async def learn(self, io: IO, members: Iterable[object], highest: int | None = None) -> None:
         check_fork()
         texts = [canonical(member) for member in members]
         try:
@@ -193,7 +222,7 @@ class Filter(PerProcess):
         except BaseException as error:
             # The filter must not outlive a member that it missed. This is sent as soon as Redis answers.
             self._copy = None
-            await self._store.invalidate(io, [self._key])
+            await self._store.invalidate(io, [self.key])
             if isinstance(error, StoreDown):
                 return
             raise
@@ -208,18 +237,18 @@ class Filter(PerProcess):
         for _ in range(5):
             generation, bloom = self._shape or ("", None)
             bits = [bit for text in texts for bit in bloom.positions(text)] if bloom else []
-            if await self._store.filter_add(io, self._key, generation, texts, bits, highest):
+            if await self._store.filter_add(io, self.key, generation, texts, bits, highest):
                 return
-            header = (await self._store.filter_state(io, self._key, None)).header
+            header = (await self._store.filter_state(io, self.key, None)).header
             if header and (bloom := _bloom_for(header)):
                 self._shape = (header["generation"], bloom)
         raise StoreDown("the filter was hashed differently")
 
     async def _state(self, io: IO, position: int | None) -> FilterState:
         """A filter from before its server changed may lack members, so it counts as absent."""
-        state = await self._store.filter_state(io, self._key, position)
+        state = await self._store.filter_state(io, self.key, position)
         if state.header:
-            epoch = provisional(self._store, *await self._store.epochs(io, [self._key]))
+            epoch = provisional(self._store, *await self._store.epochs(io, [self.key]))
             if has_changed(str(state.header.get("epoch", "")).encode(), epoch):
                 return state._replace(header=None)
         return state
@@ -248,7 +277,7 @@ class Filter(PerProcess):
         assert state.header
         copy = _Copy(state.header, bloom, state.position)
         with contextlib.suppress(StoreDown):
-            bloom.bits.frombytes(await self._store.filter_bitmap(io, self._key, bloom.size))
+            bloom.bits.frombytes(await self._store.filter_bitmap(io, self.key, bloom.size))
             # Asking again shows a swap or an eviction that happened meanwhile, and brings what was added.
             latest = await self._state(io, state.position)
             if len(bloom.bits) == bloom.size * 8 and self._advance(copy, latest):
@@ -262,7 +291,7 @@ class Filter(PerProcess):
         for member in state.added:
             copy.bloom.add(member)
         copy.header, copy.position = state.header, max(copy.position, state.position)
-        copy.watch = self._store.watch(f"{self._key}:stamp", state.stamp, shared=True)
+        copy.watch = self._store.watch(f"{self.key}:stamp", state.stamp, shared=True)
         return True
 
     def _judge(self, state: FilterState, bloom: Bloom | None = None) -> Bloom | None:
@@ -288,7 +317,8 @@ class Filter(PerProcess):
         def rebuild() -> None:
             resting, began, ran = f"{OURS}rebuilt:{self._id}", monotonic(), True
             try:
-                epoch = provisional(self._store, *run(self._store.epochs(SYNC, [self._key])))
+                self._require_tenant()
+                epoch = provisional(self._store, *run(self._store.epochs(SYNC, [self.key])))
                 resting += epoch.decode()  # a rest that was earned on another server does not count
                 if run(self._store.recall(SYNC, [resting]))[0]:
                     return
@@ -303,9 +333,17 @@ class Filter(PerProcess):
 
         self._engine.background.call(rebuild)
 
+    def _require_tenant(self) -> None:
+        """Another thread would read another tenant's rows."""
+        with contextlib.suppress(Exception):  # a key function may refuse to work without a tenant
+            if not self._engine.tenant or self._engine.tenant() == self._tenant:
+                return
+        self._not_before["rebuild"] = self._engine.clock.now() + 600
+        raise Unavailable("Only the tenant's own code can read its rows: run `cacheguard filters --rebuild` for it.")
+
     async def _rebuild(self, progress: Callable[[int], None]) -> None:
         capacity = max(self._capacity, 2 * self.info().get("members", 0))
-        built = await build(self._store, self._key, self._members, capacity, self._error_rate, progress)
+        built = await build(self._store, self.key, self._members, capacity, self._error_rate, progress)
         self._copy, self._not_before["sync"] = _Copy(*built), 0
 
 

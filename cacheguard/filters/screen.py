@@ -28,7 +28,7 @@ class Filters:
                     return None
             for name, filter_name in policy.filters.items():
                 known, member = self.by_name.get(filter_name) or self.named(filter_name), arguments.get(name)
-                if member is not None and not await known.may_contain(io, member):
+                if member is not None and not await (known := known.for_caller()).may_contain(io, member):
                     if known.is_flooded() or not await known.may_check(io):
                         counts.denied += 1
                         return None

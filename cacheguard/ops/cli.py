@@ -16,7 +16,7 @@ from rich.table import Table
 from rich.text import Text
 
 from cacheguard.config import settings
-from cacheguard.errors import Unavailable
+from cacheguard.errors import StoreDown, Unavailable
 from cacheguard.ops.doctor import examine
 from cacheguard.ops.explain import explain
 from cacheguard.ops.figures import amount, duration, mean, percent, printable, size
@@ -45,6 +45,7 @@ def add_commands(parser: argparse.ArgumentParser) -> list[argparse.ArgumentParse
     purge.add_argument("urls", nargs="*", metavar="URL", help="a URL or path, in all its variants")
     for kind in ("view", "tag", "key"):
         purge.add_argument(f"--{kind}", dest=f"{kind}s", action="append", default=[])
+    purge.add_argument("--all", action="store_true", help="every page and loaded value; plain values stay")
     filters = commands.add_parser("filters", help="show filters, or rebuild them")
     filters.add_argument("names", nargs="*", metavar="NAME")
     filters.add_argument("--rebuild", action="store_true")
@@ -150,18 +151,23 @@ def _summarize(console: Console, report: Report) -> None:
 
 def _purge(parts: Parts, options: dict[str, Any], console: Console) -> int:
     _require_shared_store(parts)
-    if not any(options[kind] for kind in ("urls", "views", "tags", "keys")):
-        raise ValueError("Say what to purge: a URL, --view, --tag or --key.")
-    known = parts.engine.host.view_names()
+    if not any(options[kind] for kind in ("urls", "views", "tags", "keys", "all")):
+        raise ValueError("Say what to purge: a URL, --view, --tag, --key or --all.")
     for name in options["views"]:
-        if name not in known:
-            raise settings.unknown("view", name, known)
+        if not parts.pages.named(name):
+            raise settings.unknown("view", name, parts.engine.host.view_names())
+    if options["all"]:
+        try:
+            run(parts.engine.writer.drop_loaded_matching(SYNC, *parts.engine.own_keys()))
+        except StoreDown:
+            raise Unavailable("Redis cannot be reached, so the purge is not complete. Run it again.") from None
     parts.pages.purge(options["urls"], options["views"])
     run(parts.engine.invalidate_tags(SYNC, options["tags"]))
     run(parts.engine.writer.invalidate(SYNC, list(map(parts.engine.full_key, options["keys"]))))
     if isinstance(parts.engine.store, RedisStore) and parts.engine.store.backlog.active:
         raise Unavailable("Redis cannot be reached, so the purge is not complete. Run it again.")
-    _say(console, f"Purged {', '.join(name for kind in ('urls', 'views', 'tags', 'keys') for name in options[kind])}.")
+    names = [name for kind in ("urls", "views", "tags", "keys") for name in options[kind]]
+    _say(console, f"Purged {'every page and loaded value' if options['all'] else ', '.join(names)}.")
     return 0
 
 

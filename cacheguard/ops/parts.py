@@ -7,6 +7,7 @@ from cacheguard.filters.screen import Filters
 from cacheguard.ops.fleet import Monitor
 from cacheguard.pages.serve import Pages
 from cacheguard.read.engine import Engine
+from cacheguard.rows.follower import Follower
 from cacheguard.values.functions import Functions
 
 
@@ -17,3 +18,4 @@ class Parts(NamedTuple):
     pages: Pages
     monitor: Monitor
     warm_settings: WarmSettings
+    follower: Follower

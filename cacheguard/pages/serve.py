@@ -12,7 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 from cacheguard.config import settings
 from cacheguard.config.codecs import Codec, Signed
-from cacheguard.config.policies import Declaration
+from cacheguard.config.policies import Declaration, compile_glob
 from cacheguard.config.policy import Policy
 from cacheguard.errors import TooManyMisses, Unavailable
 from cacheguard.pages.internal import INTERNAL, InternalRequest
@@ -63,7 +63,12 @@ class Pages:
 
     def purge(self, urls: Iterable[str] = (), views: Iterable[str] = ()) -> None:
         run(self._engine.invalidate_tags(SYNC, list(map(_path_of, urls)), "path"))
-        run(self._engine.invalidate_tags(SYNC, views, "view"))
+        run(self._engine.invalidate_tags(SYNC, {name for glob in views for name in self.named(glob) or [glob]}, "view"))
+
+    def named(self, glob: str) -> list[str]:
+        """The views that have this name, or that match it."""
+        known = {*self._engine.host.view_names(), *(name for name, _ in list(self._views))}
+        return [glob] if glob in known else list(filter(compile_glob(glob).fullmatch, known))
 
     async def serve(self, io: IO, view: CachedView, visit: Visit) -> Any:
         policy, environ = view.policy, visit.environ
@@ -79,7 +84,7 @@ class Pages:
             identity = (visit.method, visit.scheme, visit.host, visit.path, query, visit.context(), policy.scope, user)
         except TypeError:
             return await self._around(io, view, visit, "takes an argument that cannot be part of a key")
-        variant = digest(repr((FORMAT, identity, declared, visit.identity)))
+        variant = digest(repr((FORMAT, self._engine.release, identity, declared, visit.identity)))
         key = first_key = self._engine.make_key(f"page:{view.name}:{visit.path[:100]}:{variant}")
 
         for _ in range(_MAX_DEPTH):

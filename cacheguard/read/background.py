@@ -1,6 +1,7 @@
 """Runs work that no caller waits for, on the bounded pool or in a task, inside the framework's context."""
 
 import asyncio
+import contextlib
 import contextvars
 import inspect
 from collections.abc import Callable, Coroutine
@@ -8,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from cacheguard.runtime.host import Host
-from cacheguard.runtime.io import IO, run
+from cacheguard.runtime.io import IO, SYNC, Event, run
 from cacheguard.runtime.process import PerProcess, check_fork
 from cacheguard.runtime.threads import Ticker, Workers
 
@@ -16,8 +17,9 @@ _Work = Callable[[], Coroutine[Any, Any, None]]
 
 
 class Background(PerProcess):
-    def __init__(self, host: Host) -> None:
-        self._host, self._workers = host, Workers()
+    def __init__(self, host: Host, tenant: Callable[[], str] | None) -> None:
+        self._host, self._workers, self._tenant = host, Workers(), tenant
+        self._own_tenant: str | None = None  # what a thread of ours gets, outside any request
         self._timer = Ticker("timer", 0.05, self._start_due)
         super().__init__()
 
@@ -37,6 +39,21 @@ class Background(PerProcess):
                 function()
 
         return self._workers.submit(lambda: contextvars.Context().run(hosted))
+
+    def makes_same_keys(self) -> bool:
+        """Whether work in the background is for the caller's tenant."""
+        if self._tenant and self._own_tenant is None:
+            tenant, known = self._tenant, Event()
+
+            def ask() -> None:
+                with contextlib.suppress(Exception):  # a key function may refuse to work without a tenant
+                    self._own_tenant = ""
+                    self._own_tenant = tenant()
+                known.fire()
+
+            if self.call(ask):
+                run(SYNC.wait(known, 0.1))
+        return not self._tenant or self._tenant() == self._own_tenant
 
     def later(self, delay: float, function: Callable[[], object]) -> None:
         """Call a function, async or not, after a delay. It is dropped if too many are waiting."""

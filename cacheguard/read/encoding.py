@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 from cacheguard.config.codecs import Codec
 from cacheguard.errors import SerializationError
 from cacheguard.read.request import Source
+from cacheguard.read.shapes import as_text, shapes_in
 from cacheguard.read.variants import Redirect
 from cacheguard.runtime.interruptions import reraise_interruption
-from cacheguard.stores.entry import REDIRECT, Entry
+from cacheguard.stores.entry import REDIRECT, Entry, Origin
 
 MAX_VALUE = 64 * 2**20
 
@@ -28,7 +29,10 @@ def encode(source: Source, value: Any, raises: bool = False) -> tuple[Entry, Any
     try:
         data = _dump_exception(value, source.codec) if raises else source.codec.dumps(value)
         if len(data) <= MAX_VALUE:
-            return Entry(data, 0.0, raises=raises), value if raises else source.codec.loads(data)
+            entry, value = Entry(data, 0.0, raises=raises), value if raises else source.codec.loads(data)
+            if not raises and (shapes := shapes_in(value, data)):
+                entry.origin = Origin(classes=as_text(shapes))
+            return entry, value
     except Exception as error:
         reraise_interruption(error)
         raise SerializationError(f"The {type(value).__name__} from {source.name} cannot be stored: {error}") from error

@@ -8,11 +8,13 @@ if value is MISS:
 import contextlib
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from cacheguard.config.codecs import Codec
 from cacheguard.config.policies import Policies
 from cacheguard.errors import StoreDown
 from cacheguard.read.background import Background
+from cacheguard.read.followed import FollowedTables
 from cacheguard.read.leases import Leases
 from cacheguard.read.limits import Limits
 from cacheguard.read.local import LocalTier
@@ -28,23 +30,33 @@ from cacheguard.runtime.host import Host
 from cacheguard.runtime.io import IO
 from cacheguard.runtime.threads import Clock
 from cacheguard.stores.base import Store
-from cacheguard.stores.keys import OURS, digest
+from cacheguard.stores.keys import OURS, digest, escape_glob
 
 
 class Engine:
     def __init__(
         self, store: Store, host: Host, clock: Clock, policies: Policies, codec: Codec, namespace: str,
         make_key: Callable[[str], str], local_bytes: int, outage_loads: int, revisions: Callable[[Watchdog], Revisions],
+        release: str, replica_lag: float,
     ) -> None:  # fmt: skip
         self.store, self.host, self.clock, self.policies, self.codec = store, host, clock, policies, codec
-        self.namespace, self.make_key = namespace, make_key
-        self.counters, self.leases, self.background = Counters(), Leases(clock), Background(host)
-        self.local, self.outage = LocalTier(local_bytes, self.counters, host), Outage(store, clock, outage_loads)
-        self.limits, self.stamps = Limits(self.outage, self.leases, host), Stamps(revisions(self.leases.watchdog))
+        self.namespace, self.make_key, self.replica_lag = namespace, make_key, replica_lag
+        self.own_keys: Callable[[], tuple[str, Callable[[str], object]]] = lambda: (
+            f"{escape_glob(make_key(''))}*",
+            bool,
+        )
+        self.release = digest(release)[:12] if release else ""
+        # Anything but a fixed prefix may put the caller's tenant into a key.
+        self.tenant = None if isinstance(getattr(make_key, "__self__", None), str) else partial(make_key, "tenant")
+        self.counters, self.leases, self.background = Counters(), Leases(clock), Background(host, self.tenant)
+        self.local, self.outage = LocalTier(local_bytes, self.counters, store), Outage(store, clock, outage_loads)
+        self.limits, self.followed = Limits(self.outage, self.leases, host), FollowedTables(store, namespace)
+        self.stamps = Stamps(store, revisions(self.leases.watchdog), self.followed)
         self.resolver = Resolver(policies, codec, host, self.counters, clock, namespace)
         self.reader = Reader(
-            store, host, self.counters, self.local, self.leases, self.stamps, self.limits, self.outage, self.background
-        )
+            store, host, self.counters, self.local, self.leases, self.stamps, self.limits, self.outage, self.background,
+            self.release,
+        )  # fmt: skip
         self.writer, self.request, self.read = Writer(self.reader), self.resolver.request, self.reader.read
         store.events.on_wake = self.outage.store.events.on_wake = self.leases.flights.wake
         store.events.has_waiters = self.leases.flights.has_waiters
@@ -74,6 +86,7 @@ class Engine:
                 await self.store.invalidate(io, [turn])
 
     def close(self) -> None:
+        self.followed.close()
         self.leases.watchdog.stop()
         self.background.stop()
         self.local.clear()

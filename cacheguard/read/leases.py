@@ -5,12 +5,13 @@ import math
 import os
 import socket
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextvars import ContextVar, Token
 from time import monotonic
 
 from cacheguard.config.policy import LEASE_SECONDS
 from cacheguard.errors import StoreDown
+from cacheguard.read.dependencies import Dependencies
 from cacheguard.read.flights import Flight, FlightResult, Flights, Loaded
 from cacheguard.read.request import LOCALE, USER, VERBATIM, Request
 from cacheguard.read.watchdog import FleetSlot, Watchdog
@@ -23,7 +24,9 @@ from cacheguard.stores.entry import CLAIM, Entry
 from cacheguard.stores.keys import OURS, decode_key
 
 MAX_MISSING = 10_000  # "not found" and "uncacheable" entries that one process keeps in the store at a time
+LONGEST_STAMP = 7 * 86_400.0  # seconds, for a value without expiry. Each read from the store extends it.
 _UNCACHEABLE_FOR = 60.0
+_HAND_OVER_FOR = 2.0
 _UPLOAD_TIME = 120.0
 _MAX_UNRELEASED = 1000
 
@@ -36,7 +39,10 @@ class Lease:
     flight: Flight | None = None
     thread: int | None = None  # that runs its load
     stamps: dict[str, str] | None = None  # its tags' stamps before the load began
-    epoch = b""
+    epoch = b""  # of the servers that hold its key and its stamps
+    epochs: Collection[bytes] = ()  # of each of them, if it has stamps
+    made_from: Dependencies | None = None
+    is_write = False  # of a `put` or a `refresh`, which ends the entries that were made from the old value
     fence: float | None = None  # when a delayed delete falls due; the result must be gone by then
     context: Mapping[str, str | None] = {}  # what the load has read of who is asking
     cap: Semaphore | None = None  # the outage's cap on loads, if this lease holds or awaits a slot in it
@@ -52,11 +58,15 @@ class Lease:
         self.store, self.key, self.token = store, request.key, token
         # An exact key has no variants, but must not pass one caller's value off as everyone's.
         self.watches = (LOCALE, USER) if request.may_vary or request.audience is VERBATIM else ()
-        self.agreed = request.agreed
+        self.agreed, self.live = request.agreed, request.source.live
         self.began = self.renewed_at = monotonic()
         self.ends = self.began + request.source.policy.load_timeout
         if request.user and USER not in request.agreed:
             self.context = {USER: request.user}
+
+    def dependencies(self) -> Dependencies:
+        self.made_from = self.made_from or Dependencies()
+        return self.made_from
 
     def leave_thread(self) -> None:
         """It goes on elsewhere or later, so a caller on this thread may wait for it."""
@@ -89,12 +99,46 @@ def enter_load(lease: Lease) -> Token[tuple[Lease, ...]]:
     return holding.set((*(each for each in held[-1000:] if not each.ended), lease) if held else (lease,))
 
 
+def running_loads() -> list[Lease]:
+    """Those around the caller. A claim's lease stays in `holding` after its end, so it is taken out here."""
+    leases = [lease for lease in holding.get() if not lease.ended]
+    if not leases and holding.get():
+        holding.set(())
+    return leases
+
+
+def note_entry(store: Store, key: str, identity: bytes, stamps: Mapping[str, str] | None, until: float) -> None:
+    """The running code has read this entry, so every load that it is part of ends with it."""
+    for lease in running_loads():
+        made_from = lease.dependencies()
+        if lease.store is store:
+            made_from.add_entry(key, identity, stamps or {}, until)
+        else:  # another cache's, or the outage's: only its lifetime can be passed on
+            made_from.until = min(made_from.until, until)
+
+
+def note_unstored(key: str, life: float) -> None:
+    """The running code has been given a value that no entry holds. Loads around it may be kept for `life`."""
+    for lease in reversed(running_loads()):
+        if lease.key == key and lease.token:  # a loader has asked for its own key, which its own lease covers
+            break
+        made_from = lease.dependencies()
+        made_from.until = min(made_from.until, monotonic() + life)
+
+
+def note_unshared() -> None:
+    for lease in running_loads():
+        lease.dependencies().is_private = True
+
+
 def lifetime(request: Request, lease: Lease, missing: bool) -> tuple[float, float]:
     """How long a result is fresh, and how long it is kept after that."""
     policy = request.source.policy
     life, grace = math.inf if request.ttl is None else request.ttl, policy.grace
     if missing:
         life, grace = min(life, policy.missing_ttl), 0.0
+    if lease.made_from or lease.live:  # its stamps are not renewed
+        life = min(life, LONGEST_STAMP, lease.dependencies().until - monotonic())
     if life != math.inf:
         life *= 1 - policy.jitter * randomness.random()
     if lease.fence is not None:
@@ -168,18 +212,16 @@ class Leases(PerProcess):
 
     async def store(self, io: IO, lease: Lease, entry: Entry, life: float, grace: float, overtaken: bool) -> bool:
         """End the lease with its result. Those who wait in this process get that even if the store does not."""
-        entry.fresh_for, entry.life = life, 0.0 if life == math.inf else life
+        if overtaken:
+            life, grace = min(life or _HAND_OVER_FOR, _HAND_OVER_FOR), 0.0
+        entry.fresh_for, entry.life, entry.token = life, 0.0 if life == math.inf else life, lease.token or b""
         entry.cost, entry.stamps, entry.epoch = monotonic() - lease.began, lease.stamps, lease.epoch
-        entry.token = lease.token or b""
-        ms, meta = None if life == math.inf else int((life + grace) * 1000), entry.meta(lease.token or b"", grace)
-        if life and not overtaken:
-            return await self.end(
-                io, lease, "missing" if entry.raises else "value", Loaded(entry, meta, ms), entry.data, ms, meta
-            )
-        await self.end(
-            io, lease, "release" if life else "drop", Loaded(entry, meta, ms if life else int(grace * 1000) + 1)
-        )
-        return False
+        ms, meta = None if life == math.inf else int((life + grace) * 1000), entry.meta(entry.token, grace)
+        if not life:
+            await self.end(io, lease, "drop", Loaded(entry, meta, int(grace * 1000) + 1))
+            return False
+        how: Ending = "missing" if entry.raises else "hand over" if overtaken else "value"
+        return await self.end(io, lease, how, Loaded(entry, meta, ms), entry.data, ms, meta) and not overtaken
 
     async def end(
         self, io: IO, lease: Lease, how: Ending, result: FlightResult = None, data: bytes = b"", ms: int | None = None,
@@ -196,7 +238,9 @@ class Leases(PerProcess):
             if not (lease.flight and lease.flight.awaited) and not self.missing_quota.take(_UNCACHEABLE_FOR):
                 how = "drop"
         try:
-            done = lease.token is not None and await lease.store.end(io, lease.key, lease.token, how, data, ms, meta)
+            done = lease.token is not None and await lease.store.end(
+                io, lease.key, lease.token, how, data, ms, meta, lease.is_write
+            )
         except BaseException as error:
             self.abandon(lease, result)
             if isinstance(error, StoreDown):

@@ -16,31 +16,33 @@ from time import monotonic
 from typing import Any, cast
 
 from cacheguard.read.encoding import Held, load_exception
+from cacheguard.read.leases import LONGEST_STAMP, holding, note_entry, running_loads
 from cacheguard.read.request import MISS, Request, Source
-from cacheguard.read.stamps import LONGEST_STAMP, REVISION
+from cacheguard.read.stamps import OVERTAKEN, REVISION
+from cacheguard.read.transactions import hidden, joined
 from cacheguard.read.variants import REDIRECTED, Redirect
 from cacheguard.runtime.counters import Counters, Counts
-from cacheguard.runtime.host import Host
 from cacheguard.runtime.process import PerProcess, check_fork, unforked
 from cacheguard.stores.base import Store
 from cacheguard.stores.keys import LEASE, companion_suffix
 from cacheguard.stores.watch import Watch
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None), Redirect})
-_COPY_OVERHEAD = 720  # bytes: the Copy, its tuples and floats, and its places in the dicts
-_WATCH_OVERHEAD = 360
+_COPY_OVERHEAD = 860  # bytes: the Copy, its tuples and floats, and its places in the dicts
+_WATCH_OVERHEAD = 440
 _SEEN_OVERHEAD = 100
 
 
 class Copy:
     __slots__ = (
-        "key", "data", "thaw", "size", "until", "life_end", "watches", "trackers", "tags", "audiences", "counts",
-        "missing", "url", "hits", "credit", "queue", "token",
+        "key", "data", "thaw", "size", "until", "life_end", "watches", "trackers", "stamps", "audiences", "counts",
+        "missing", "url", "hits", "credit", "queue", "identity", "fresh_until",
     )  # fmt: skip
 
     def __init__(self, request: Request, held: Held, watches: list[Watch], hot: bool) -> None:
         entry, value, source = held.entry, held.value, request.source
-        self.key, self.url, self.token = request.key, request.url, entry.token
+        self.key, self.url, self.identity = request.key, request.url, entry.identity
+        self.fresh_until = held.read_at + entry.fresh_for
         self.counts = Counts() if type(value) is Redirect else source.counts
         self.data: Any = entry.data
         self.thaw: Callable[[Any], object] | None = partial(_raise, source) if entry.raises else source.codec.loads
@@ -53,7 +55,7 @@ class Copy:
         self.until = end - entry.refresh_ahead(hot)
         self.life_end = end - entry.refresh_ahead(hot=True)  # a hot key is refreshed from then on
         self.watches, self.trackers = tuple(watches), tuple({watch.tracker for watch in watches})
-        self.tags = tuple(entry.stamps or ())
+        self.stamps = entry.stamps or {}
         self.audiences: tuple[str, ...] = ()  # for whom the read path has found it good
         self.missing = type(value) is not Redirect and (entry.raises or request.load.is_missing(value))
         self.hits = 0  # not yet added to the counters
@@ -77,8 +79,8 @@ class _Queue:
 
 
 class LocalTier(PerProcess):
-    def __init__(self, limit: int, counters: Counters, host: Host) -> None:
-        self.limit, self._counters, self._host, self._transactions = limit, counters, host, host.transactions
+    def __init__(self, limit: int, counters: Counters, store: Store) -> None:
+        self.limit, self._counters, self._store = limit, counters, store
         self._seen_limit = limit // 4096
         self._room = limit - 2 * self._seen_limit * _SEEN_OVERHEAD
         self.pinned: Callable[[str], bool] = lambda key: False
@@ -105,7 +107,9 @@ class LocalTier(PerProcess):
         if not unforked[0]:
             check_fork()
         copy = self.copies.get(key)
-        if copy is None or audience not in copy.audiences or (self._transactions and self._host.uncommitted()):
+        if copy is None or audience not in copy.audiences:
+            return MISS
+        if joined.get() and (hidden((key,)) or hidden(copy.stamps)):
             return MISS
         now = monotonic()
         for tracker in copy.trackers:
@@ -119,6 +123,10 @@ class LocalTier(PerProcess):
                 return MISS
         if now > copy.until:
             return MISS
+        if holding.get() and running_loads():
+            if now > copy.life_end:  # the load around us would inherit what little is left
+                return MISS
+            note_entry(self._store, key, copy.identity, copy.stamps, copy.fresh_until)
         if not copy.hits:
             self._touched.add(copy)
         copy.hits += 1
@@ -128,12 +136,14 @@ class LocalTier(PerProcess):
     def keep(self, store: Store, request: Request, held: Held, marker: bytes | None) -> None:
         """The read path has found this entry good. `marker` is the lease companion's content, where that holds it."""
         key, entry, stamps = request.key, held.entry, held.entry.stamps or {}
-        if not request.source.policy.local or REVISION in stamps or len(entry.data) > self._room // 8:
+        if not request.source.policy.local or REVISION in stamps or OVERTAKEN in stamps:
+            return
+        if len(entry.data) > self._room // 8 or store is not self._store:
             return
         audience = request.audience + REDIRECTED if type(held.value) is Redirect else request.audience
         copy = self.copies.get(key)
-        if copy and not copy.has_ended() and all(tag in copy.tags for tag in request.tags):
-            if audience not in copy.audiences and copy.token == entry.token:
+        if copy and not copy.has_ended() and copy.identity == entry.identity:
+            if audience not in copy.audiences and (type(copy.data) is Redirect) == (type(held.value) is Redirect):
                 copy.audiences = (*copy.audiences[-7:], audience)
             return
         if not (copy or self._was_read_lately(key)) or (entry.raises and not marker):

@@ -15,11 +15,13 @@ from cacheguard.runtime.process import PerProcess
 from cacheguard.runtime.semaphore import Semaphore
 from cacheguard.runtime.threads import Clock
 from cacheguard.stores.base import Store
+from cacheguard.stores.keys import STAMP
 from cacheguard.stores.memory import MemoryStore
 
 T = TypeVar("T")
 
 OUTAGE_LIFE = 1.0
+ANY_WRITE = f"{STAMP}any write"  # rows are not followed in an outage: each write of this process ends its live values
 _STORE_BYTES = 80 * 2**20  # room for the largest value
 
 
@@ -36,7 +38,8 @@ class Outage(PerProcess):
 
     def adapt(self, request: Request, down: StoreDown) -> Request:
         policy = self._adapt_policy(request.source.policy, down.outage)
-        return request._replace(source=request.source._replace(policy=policy), max_life=OUTAGE_LIFE)
+        tags = (*request.tags, ANY_WRITE) if request.source.live else request.tags
+        return request._replace(source=request.source._replace(policy=policy), max_life=OUTAGE_LIFE, tags=tags)
 
     async def on_either_store(self, operation: Callable[[Store], Awaitable[T]]) -> T:
         try:

@@ -19,16 +19,29 @@ from cacheguard.errors import SerializationError, StoreDown, TooManyMisses, Unav
 from cacheguard.read.background import Background
 from cacheguard.read.encoding import Held, decode, encode
 from cacheguard.read.flights import ReadBatcher
-from cacheguard.read.leases import Lease, Leases, enter_load, holding, lifetime, new_claim_token
+from cacheguard.read.leases import (
+    Lease,
+    Leases,
+    enter_load,
+    holding,
+    lifetime,
+    new_claim_token,
+    note_entry,
+    note_unstored,
+    running_loads,
+)
 from cacheguard.read.limits import Limits
 from cacheguard.read.local import LocalTier
 from cacheguard.read.outage import Outage
-from cacheguard.read.request import MISS, USER, Outcome, Request, Result, Unshared
+from cacheguard.read.request import MISS, RELEASE, USER, Outcome, Request, Result, Unshared
+from cacheguard.read.shapes import as_text, as_they_are_now
 from cacheguard.read.stamps import Stamps
+from cacheguard.read.transactions import hidden, joined, uncommitted
 from cacheguard.read.variants import (
     REDIRECTED,
     Redirect,
     accepts,
+    beside,
     follow,
     for_redirect,
     for_user,
@@ -72,10 +85,11 @@ class Reader(PerProcess):
 
     def __init__(
         self, store: Store, host: Host, counters: Counters, local: LocalTier, leases: Leases, stamps: Stamps,
-        limits: Limits, outage: Outage, background: Background,
+        limits: Limits, outage: Outage, background: Background, release: str,
     ) -> None:  # fmt: skip
         self.store, self.host, self.counters, self.local, self.leases = store, host, counters, local, leases
         self.stamps, self.limits, self.outage, self.background = stamps, limits, outage, background
+        self.release, self.started = release, monotonic()
         self.batcher, self.log = ReadBatcher(), ThrottledLog()
         self.on_first_read: Callable[[], None] = lambda: None
         super().__init__()
@@ -122,6 +136,7 @@ class Read:
     tally: Tally | None = None
     waited = verifies_denial = False
     in_outage = False  # a breaker is open. A single failed call also leads to the outage's store, without this
+    _before_us: tuple[bytes, ...] = ()  # the load that we first met, and the entry beside it. All others began after us
     _unsure = False  # the store may have granted a lease that is not yet recorded in `self.lease`
 
     def __init__(self, reader: Reader, io: IO, request: Request) -> None:
@@ -138,11 +153,11 @@ class Read:
             reader.on_first_read()
         self.tally = reader.counters.keys.count(request.key, 1, request.url)
         # A transaction that has written may use what others stored, unless it has changed what that rests on.
-        uncommitted = reader.host.uncommitted()
-        if request.purpose == "alone" or (uncommitted and request.tags):
+        has_changes = uncommitted()
+        if request.purpose == "alone" or (joined.get() and hidden((request.key, *request.tags))):
             return self._load_alone()
         mode: Mode = (  # stores/base.py explains the modes
-            "peek" if uncommitted or request.purpose == "peek" else "steal" if request.purpose == "refresh" else "need"
+            "peek" if has_changes or request.purpose == "peek" else "steal" if request.purpose == "refresh" else "need"
         )
         try:
             return await self._search(mode)
@@ -152,7 +167,7 @@ class Read:
             self.store, self.in_outage, self.old = reader.outage.store, down.outage, None
             self.request = reader.outage.adapt(request, down)
             # The outage's store knows nothing of other processes' updates, so it cannot serve a strong key.
-            return self._load_alone() if uncommitted or request.source.policy.strong else await self._search(mode)
+            return self._load_alone() if has_changes or request.source.policy.strong else await self._search(mode)
 
     async def _search(self, first_mode: Mode) -> Result | Lease:
         reader, request, policy = self.reader, self.request, self.request.source.policy
@@ -163,7 +178,9 @@ class Read:
             self.old = held = await self._open(found)
             if held:
                 entry = held.entry
-                margin = 0 if self.waited else entry.refresh_ahead(reader.local.pinned(request.key), request.lead)
+                # A load around us would inherit what little life is left, so then it is refreshed as a hot key is.
+                is_hot = reader.local.pinned(request.key) or bool(holding.get() and running_loads())
+                margin = 0 if self.waited else entry.refresh_ahead(is_hot, request.lead)
                 if entry.fresh_for > margin:  # a hit
                     reader.local.keep(self.store, request, held, found.lease)
                     return self._serve(held)
@@ -217,12 +234,16 @@ class Read:
         entry = Entry.parse(found, policy.grace - policy.stale)
         if entry is None or (entry.origin.one_locale and request.may_vary):
             return None
-        if entry.stamps or request.tags or policy.strong:
-            if not await stamps.stand(self.io, self.store, request, entry):
+        if entry.stamps or request.tags or policy.strong or request.source.live:
+            # A load that began after we arrived is as new as our own would be, whatever has been written since.
+            is_ours = bool(self._before_us and entry.token) and entry.token not in self._before_us
+            if not await stamps.stand(self.io, self.store, request, entry, only_own=is_ours):
                 return None
         if entry.stamps or entry.epoch != found.epoch:
             if await stamps.is_suspect(self.io, self.store, request, entry, found.epoch):
                 entry.suspect, entry.fresh_for = True, min(entry.fresh_for, 0.0)
+        if entry.origin.release != self.reader.release and entry.token:
+            return self._beside(entry, self.reader.release)
         try:
             value = decode(request.source, entry)
         except Exception as error:
@@ -230,16 +251,27 @@ class Read:
             message = "A stored value of %s cannot be read, and is loaded again: %r"
             self.reader.log.warn(f"decode {request.source.name}", message, request.source.name, error)
             return None
+        if entry.origin.classes and (classes := as_they_are_now(entry.origin.classes)) != entry.origin.classes:
+            return self._beside(entry, classes)
         if (request.user or type(value) is Redirect) and not accepts(request, value):
             return None
         return Held(entry, value, self.asked_at)
+
+    def _beside(self, entry: Entry, ours: str) -> Held | None:
+        """Another release made it. If that one may still be running, the two must not keep replacing each other."""
+        is_recent = entry.life - entry.fresh_for < monotonic() - self.reader.started
+        if is_recent and entry.fresh_for > 0 and RELEASE not in self.request.agreed:
+            return Held(entry, beside(entry, ours), self.asked_at)
+        return None
 
     async def _meet(self, found: Found) -> Found | Exception | Next:
         """Another load holds the lease."""
         if step := await instead_of_waiting(self.io, self.reader.leases, self, found):
             return step
         self.request.source.counts.waits += not self.waited
-        self.waited = True
+        if not self.waited:
+            self.waited, present = True, Entry.parse(found)
+            self._before_us = (found.holder or b"", present.token if present else b"")
         return await wait_for(self.io, self.reader.leases.flights, self, found)
 
     async def _use_lease(self, found: Found) -> Result | Lease:
@@ -264,7 +296,7 @@ class Read:
         """Take up the lease that was granted, and record what stands before the load begins."""
         leases, request = self.reader.leases, self.request
         self.lease = lease = Lease(self.store, request, self.token)
-        self._unsure = False
+        self._unsure, lease.is_write = False, request.purpose == "refresh"
         lease.fence = self.asked_at + found.fence / 1000 if found.fence else None
         leases.hold(lease)
         if lease.watches:
@@ -298,6 +330,8 @@ class Read:
         in_locale = self.reader.host.keep_locale() if request.agreed else contextlib.nullcontext
         if request.user or type(old.value) is Redirect or not in_locale:
             return False
+        if not request.url and not self.reader.background.makes_same_keys():  # a page's replay checks its own key
+            return False
         if not (detached := request.load.detached(self.io, old.value)):
             return False
         twin = Read(self.reader, detached[1], request._replace(load=detached[0], purpose="warm", checks=()))
@@ -326,6 +360,9 @@ class Read:
             self._count(outcome)
             if entry.raises or self.request.load.is_missing(value):
                 self.request.source.counts.missing += 1
+        if holding.get():
+            until = monotonic() + (fresh_for if fresh_for > 0 else _COOL_FOR)
+            note_entry(self.store, self.request.key, entry.identity, entry.stamps, until)
         return Result(value, outcome, entry.raises, fresh_for, False, bool(error), error, self.in_outage)
 
     # Loading and storing
@@ -389,56 +426,84 @@ class Read:
             entry, value = encode(request.source, value, raises)
         finally:
             holding.reset(outer)
+        if (lease.made_from and lease.made_from.saw_uncommitted) or (joined.get() and uncommitted()):
+            return await self._unshared(lease, value, raises)
         if lease.context and lease.token and type(value) is not Redirect:
             if request.may_vary or USER in lease.context:
                 return await self._store_variant(lease, value, raises)
             entry.origin = entry.origin._replace(one_locale=True)  # its caller chose the exact key
         missing = raises or (type(value) is not Redirect and request.load.is_missing(value))
         request.source.counts.missing += missing and keep_copy
-        stored_at = monotonic()
-        life, grace = lifetime(request, lease, missing)
+        stored_at, (life, grace) = monotonic(), lifetime(request, lease, missing)
+        made_from = lease.made_from
+        overtaken = bool(made_from and made_from.until < stored_at + 0.002)
         if missing and (self.verifies_denial or not reader.leases.missing_quota.take(life)):
             life = 0.0
-        # A tag's invalidation leaves the lease standing, so the stamps are compared once more.
-        overtaken = bool(request.tags and lease.token) and not await reader.stamps.extend(
-            self.io, lease, request, life + grace
-        )
+        if lease.token and (request.tags or made_from):
+            if made_from:
+                made_from.overtaken |= overtaken
+            overtaken = not await reader.stamps.complete(self.io, lease, request, life + grace)
+        if overtaken and made_from and any(moment.at < lease.began for moment in made_from.marks.values()):
+            return await self._unshared(lease, value, raises)  # its snapshot is older than those who wait for it
+        if made_from and made_from.classes:
+            entry.origin = entry.origin._replace(classes=as_text(made_from.classes))
+        if reader.release:
+            entry.origin = entry.origin._replace(release=reader.release)
         stored = await reader.leases.store(self.io, lease, entry, life, grace, overtaken)
         if not stored and lease.token and life:
             request.source.counts.lost_leases += 1
         if stored and keep_copy and not raises:
             reader.local.keep(self.store, request, Held(entry, value, stored_at), None)
+        if holding.get() and (keep_copy or not lease.is_write):
+            self._pass_up(entry if stored else None, stored_at + life)
         return Result(value, "miss", raises, life, stored, bool(self.old), None, self.in_outage, self.verifies_denial)
+
+    def _pass_up(self, entry: Entry | None, until: float) -> None:
+        if entry:
+            note_entry(self.store, self.request.key, entry.token, entry.stamps, until)
+        elif self.reader.host.caches:
+            note_unstored(self.request.key, 0)
+
+    async def _unshared(self, lease: Lease, value: object, raises: bool) -> Result:
+        await self.reader.leases.end(self.io, lease, "release")
+        self._pass_up(None, 0)
+        return Result(value, "miss", raises, in_outage=self.in_outage)
 
     async def _store_variant(self, lease: Lease, value: object, raises: bool) -> Result:
         """The load read who is asking. Nobody finds its variant unless the redirect is then stored under our lease."""
         result = Result(value, "miss", raises, in_outage=self.in_outage)
         if not self.request.may_vary:
             await self.reader.leases.end(self.io, lease, "drop")
+            self._pass_up(None, 0)
             return result
         redirect, request = plan_variant(self.request, lease)
         if request:
             variant = Read(self.reader, self.io, request)
             variant.store, variant.verifies_denial, variant.in_outage = self.store, self.verifies_denial, self.in_outage
             with contextlib.suppress(StoreDown):
-                result = await variant.put(value, raises=raises, began=lease.began)
+                result = await variant.put(value, raises=raises, loaded_under=lease)
         return result._replace(stored=(await self._store_redirect(lease, redirect)).stored and result.stored)
 
     async def _store_redirect(self, lease: Lease, redirect: Redirect) -> Result:
         request, self.request = self.request, for_redirect(self.request)
+        lease.made_from, lease.live = None, False  # each variant ends with what it was made from, and no other
         result = await self.store_result(lease, redirect, keep_copy=True)
         self.request = request
         return result
 
-    async def put(self, value: object, mode: Mode = "steal", raises: bool = False, began: float = 0.0) -> Result:
+    async def put(
+        self, value: object, mode: Mode = "steal", raises: bool = False, loaded_under: Lease | None = None
+    ) -> Result:
         """Store a value that the caller has, beating any running load."""
         try:
             found = await self.ask(mode, b"")
             self.reader.leases.flights.wake(self.request.key)
             lease = await self._hold(found)
             # The fence is for values that a replica gave. A user's redirect leads to those of other users too.
-            lease.fence, lease.began = lease.fence if lease.context else None, began or lease.began
-            return await self.store_result(lease, value, raises)
+            lease.fence, lease.is_write = lease.fence if lease.context else None, True
+            if loaded_under:
+                lease.began, lease.made_from = loaded_under.began, loaded_under.made_from
+            return await self.store_result(lease, value, raises, keep_copy=bool(loaded_under))
         except BaseException:
             self.clean_up()
             raise
@@ -471,6 +536,7 @@ class Read:
         if source.policy.fallback is not NO_FALLBACK:
             self._log_failure(error)
             source.counts.fallbacks += 1
+            note_unstored(self.request.key, _COOL_FOR)
             return Result(await self.io.result(self.request.load.fallback(source)), "fallback", error=error)
         if source.policy.protects_source and not isinstance(error, Unavailable | Unshared):
             self._log_failure(error)

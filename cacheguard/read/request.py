@@ -15,7 +15,8 @@ from cacheguard.stores.base import Ending
 
 MISS: Any = object()  # no value, since None is one
 
-LOCALE, USER = "locale", "user"  # what a value can vary by: see variants.py
+LOCALE, USER, RELEASE = "locale", "user", "release"  # what a value can vary by: see variants.py
+FAMILY = ":family:"  # in the key of a tag that stands for all the tags of one template: see rows/models.py
 VERBATIM = "verbatim"  # the audience of callers that name the exact key, as Django's cache API does
 
 CLAIM_PATIENCE = 2.0  # seconds that anyone waits for a claim, and that a claim waits for anyone
@@ -42,6 +43,7 @@ class Source(NamedTuple):
     counts: Counts
     breaker: Breaker | None
     limit_group: str  # sources in one group share their rate, max_loads and miss_budget
+    live: bool = False  # its policy says so, and the site's queries are followed
 
 
 class Load:

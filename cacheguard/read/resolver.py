@@ -1,7 +1,7 @@
 """Turns a call into a Request. Keys, functions, claims and pages all get their policy, tags and limits here."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from cacheguard.read.request import Arguments, Load, Purpose, Request, Source
 from cacheguard.runtime.counters import Counters
 from cacheguard.runtime.host import Host
 from cacheguard.runtime.threads import Clock
-from cacheguard.stores.keys import OURS, digest
+from cacheguard.stores.keys import STAMP, digest
 
 FROM_POLICY: Any = object()
 _MAX_SOURCES, _MAX_BREAKERS = 2000, 200
@@ -44,6 +44,7 @@ class Resolver:
         self._policies, self._codec, self._host, self._counters, self._clock = policies, codec, host, counters, clock
         self._namespace = namespace
         self._sources: dict[tuple[str, Policy, str], Source] = {}
+        self._tag_keys: Callable[[str], Sequence[str]] = lambda tag: (self.tag_key(tag),)
         self.breakers: dict[tuple[str, BreakerRule], Breaker] = {}
 
     def request(
@@ -101,22 +102,37 @@ class Resolver:
             group = f"{self._namespace}:{(family or name) if policy.name == 'default' else policy.name}"
             missing, counts = (*policy.missing, *self._host.missing), self._counters.of(policy.name, name)
             breaker = self._breaker(family or name, policy.breaker) if policy.breaker else None
+            if policy.live and policy.sets("live") and self._host.caches:
+                self._host.require_rows()
             source = self._sources[name, policy, family] = Source(
-                family or name, policy, self._codec, missing, counts, breaker, group
+                family or name,
+                policy,
+                self._codec,
+                missing,
+                counts,
+                breaker,
+                group,
+                policy.live and self._host.follows_rows,
             )
         return source
 
     def tags(self, scopes: Iterable[tuple[Policy, Arguments]]) -> tuple[str, ...]:
         # A glob in VIEWS can give one policy to views with different arguments.
         return tuple({
-            self.tag_key(fill(tag, arguments)): None
+            key: None
             for policy, arguments in scopes
             for tag in policy.tags
             if policy.arguments <= arguments.keys() or placeholders(tag) <= arguments.keys()
+            for key in self._tag_keys(fill(tag, arguments))
         })  # fmt: skip
 
+    def follow_models(self, tag_keys: Callable[[str], Sequence[str]]) -> None:
+        """`tag_keys` gives a reader's tag with those that MODELS adds to it."""
+        self._tag_keys = tag_keys
+        self._sources.clear()  # they say whether they are live
+
     def tag_key(self, name: str, kind: str = "tag") -> str:
-        return f"{OURS}tag:{self._namespace}:{kind}:{name if len(name) <= 200 else digest(name)}"
+        return f"{STAMP}{self._namespace}:{kind}:{name if len(name) <= 200 else digest(name)}"
 
     def _breaker(self, name: str, rule: BreakerRule) -> Breaker:
         if (name, rule) not in self.breakers and len(self.breakers) >= _MAX_BREAKERS:

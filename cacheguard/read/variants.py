@@ -10,11 +10,11 @@ from typing import NamedTuple
 
 from cacheguard.errors import ConfigurationError
 from cacheguard.read.leases import Lease, holding
-from cacheguard.read.request import LOCALE, USER, Request
+from cacheguard.read.request import LOCALE, RELEASE, USER, Request
 from cacheguard.runtime.host import Host
 from cacheguard.runtime.io import IO
 from cacheguard.runtime.process import new_token
-from cacheguard.stores.entry import REDIRECT
+from cacheguard.stores.entry import REDIRECT, Entry
 from cacheguard.stores.keys import digest
 
 REDIRECTED = " redirected"  # ends the audience of a redirect's local copy, which no caller may take for the value
@@ -64,9 +64,15 @@ async def follow(io: IO, host: Host, request: Request, redirect: Redirect) -> Re
             return request
     except ConfigurationError:  # if this caller's load needs a user too, it raises by itself
         return request._replace(purpose="alone")
-    return _variant(
-        request, redirect, {name: request.user if name == USER else host.locale() for name in redirect.reads}
-    )
+    context = {
+        name: request.user if name == USER else host.locale() if name == LOCALE else "" for name in redirect.reads
+    }
+    return _variant(request, redirect, context)
+
+
+def beside(entry: Entry, ours: str) -> Redirect:
+    """Where we keep our value while another release's holds the key. Any write to the key ends both."""
+    return Redirect(f"{entry.token.decode()} {ours}", (RELEASE,))
 
 
 def users_redirect(lease: Lease, standing: object) -> Redirect:

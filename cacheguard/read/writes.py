@@ -1,18 +1,22 @@
 """Invalidation, write-through and refresh. All beat any running load, and none fails while Redis is away.
 
-Inside a transaction others can still load the old row, and the caller's new one may be rolled back. So there each of
-them invalidates at once, and does its real work after the commit.
+Inside a transaction each of them invalidates at once, and does its real work after the commit.
 """
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
+from redis.exceptions import RedisError
+
 from cacheguard.errors import StoreDown
+from cacheguard.read import transactions
 from cacheguard.read.encoding import encode
 from cacheguard.read.path import Read, Reader
 from cacheguard.read.request import Request, Result
+from cacheguard.read.transactions import Action, Transaction
 from cacheguard.read.variants import for_user
 from cacheguard.runtime.io import IO, SYNC, run
+from cacheguard.stores.keys import dependents_key
 
 
 class Writer:
@@ -20,19 +24,47 @@ class Writer:
         self._reader = reader
 
     async def invalidate(self, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
-        if keys and not await self._postponed(io, keys, lambda: run(self._invalidate(SYNC, keys, fence_ms))):
-            await self._invalidate(io, keys, fence_ms)
+        if keys:
+            _hold_back(transactions.current(), keys, lambda io: self.invalidate_now(io, keys, fence_ms))
+            await self.invalidate_now(io, keys, fence_ms)
 
-    async def put(self, io: IO, request: Request, value: object) -> None:
-        if request.source.policy.scope == "user":
+    def repeat_delete(self, keys: Sequence[str]) -> None:
+        """For a plain `delete` in a transaction. By the commit, a plain value there is somebody's new state."""
+        for each in transactions.current():
+            if each.has_changes:
+                each.hide([*keys, *map(dependents_key, keys)])
+            each.after_commit(lambda io: self.drop_loaded(io, keys))
+
+    def repeat_delete_matching(self, glob: str, accept: Callable[[str], object]) -> None:
+        for each in transactions.current():
+            each.after_commit(lambda io: self.drop_loaded_matching(io, glob, accept))
+
+    async def drop_loaded(self, io: IO, keys: Sequence[str]) -> None:
+        await self._reader.store.drop_loaded(io, keys)
+        await self._reader.outage.forget(io, keys)
+
+    async def drop_loaded_matching(self, io: IO, glob: str, accept: Callable[[str], object]) -> None:
+        await self._reader.outage.store.delete_matching(io, glob, accept)
+        try:
+            keys = await self._reader.store.loaded_keys(io, glob)
+        except RedisError as error:
+            raise StoreDown(str(error)) from None
+        await self._reader.store.drop_loaded(io, [key for key in keys if not key or accept(key)])
+
+    async def put(self, io: IO, request: Request, value: object) -> bool:
+        if request.source.policy.scope == "user" and request.purpose != "alone":
             request = await for_user(io, self._reader.host, request)
+        if not (writing := _writing()):
+            return await self.put_now(io, request, value)
         # Now, so that an error is the caller's, and later changes to the value are not stored.
         _, value = encode(request.source, value)
-        if not await self._postponed(io, [request.key], lambda: run(self.put_now(SYNC, request, value))):
-            await self.put_now(io, request, value)
+        _hold_back(writing, [request.key], lambda io: self.put_now(io, request, value))
+        await self.invalidate_now(io, [request.key])
+        return True
 
     async def refresh(self, io: IO, request: Request) -> Result:
-        if await self._postponed(io, [request.key], lambda: run(self._invalidate(SYNC, [request.key]))):
+        if _writing():
+            await self.invalidate(io, [request.key])
             return await self._reader.read(io, request._replace(purpose="alone"))
         result = await self._reader.read(
             io, request if request.purpose == "alone" else request._replace(purpose="refresh")
@@ -45,15 +77,19 @@ class Writer:
     def updating(self, key: str) -> Iterator[None]:
         with self._reader.stamps.revisions.update(key) as finish:
             try:
+                run(self.invalidate_now(SYNC, [key]))  # for the entries that were made from it
                 yield
             finally:
-                if not run(self._postponed(SYNC, [], finish)):
+                if writing := _writing():
+                    writing[0].hide([key])
+                    writing[0].at_end.append(finish)
+                else:
                     finish()
 
     async def put_now(self, io: IO, request: Request, value: object) -> bool:
         """Stores under a lease, so that a write that timed out cannot arrive late and overwrite a newer value."""
         if request.purpose == "alone":
-            await self._invalidate(io, [request.key])
+            await self.invalidate_now(io, [request.key])
             return False
         await self._reader.outage.forget(io, [request.key])
         try:
@@ -62,19 +98,25 @@ class Writer:
                 if (await Read(self._reader, io, request).put(value, mode)).stored:
                     return True
         except BaseException as error:
-            await self._invalidate(io, [request.key])
+            await self.invalidate_now(io, [request.key])
             if not isinstance(error, StoreDown):
                 raise
         return False
 
-    async def _postponed(self, io: IO, keys: Sequence[str], after_commit: Callable[[], object]) -> bool:
-        if io.is_async or not self._reader.host.after_commit(after_commit):
-            return False
-        await self._invalidate(io, keys)
-        return True
-
-    async def _invalidate(self, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
+    async def invalidate_now(self, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
         try:
             await self._reader.store.invalidate(io, keys, fence_ms)
         finally:
             await self._reader.outage.forget(io, keys)
+
+
+def _writing() -> list[Transaction]:
+    """The caller's transactions, but not those that only read: they may never be committed."""
+    return [each for each in transactions.current() if each.explicit or each.has_changes]
+
+
+def _hold_back(open_ones: Sequence[Transaction], keys: Sequence[str], action: Action) -> None:
+    for each in open_ones:
+        if each.explicit or each.has_changes:
+            each.hide([*keys, *map(dependents_key, keys)])
+        each.after_commit(action)

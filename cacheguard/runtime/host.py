@@ -13,7 +13,7 @@ class Host:
 
     missing: tuple[type[Exception], ...] = ()  # exceptions that mean "not found" under every policy
     caches = True  # False: the site's settings turn caching off, so every read loads
-    transactions: Collection[object] = ()  # not empty while `uncommitted` may be true for anybody
+    follows_rows = False  # an ORM reports its statements to this guard
 
     def background(self) -> contextlib.AbstractContextManager[object]:
         """Surrounds user code that runs on one of the guard's threads."""
@@ -52,13 +52,13 @@ class Host:
     def watch_locale(self) -> None:
         """A load is about to run. See to it that `note_context` hears when it reads the locale."""
 
-    def uncommitted(self) -> bool:
-        """Whether the caller can see changes that others cannot see yet, so that its loads must not be shared."""
-        return False
-
-    def after_commit(self, action: Callable[[], object]) -> bool:
-        """Run `action` when the caller's transaction commits. False, with nothing done, outside a transaction."""
-        return False
+    def require_rows(self) -> None:
+        """A policy says `live`. Raise unless every process of the site follows its writes."""
+        if not self.follows_rows:
+            raise ConfigurationError(
+                "A live policy needs to see the site's queries. Use Django's adapter or Flask-SQLAlchemy, set "
+                "CACHEGUARD_SQLALCHEMY in Flask, or call cacheguard_sqlalchemy.follow(guard, Session)."
+            )
 
     def wsgi_app(self) -> Callable[..., Any]:
         """The site, for rendering pages in this process."""

@@ -1,15 +1,16 @@
 """What the guard needs of a store. Times are milliseconds, as in Redis.
 
 Plain operations fail with redis-py's errors. Guarded ones and bookkeeping fail with StoreDown, within half a second.
-Every write to a key revokes the key's lease and wakes its waiters.
+Every write to a key revokes the key's lease, wakes its waiters and deletes its dependents' stamp.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from cacheguard.runtime.io import IO
 from cacheguard.stores.entry import Found
+from cacheguard.stores.marks import Followed, RowStamps
 from cacheguard.stores.watch import Events, Watch
 
 # When a read takes the lease:
@@ -23,12 +24,13 @@ Mode = Literal["peek", "try", "need", "oust", "steal", "clear"]
 
 # How a lease ends:
 #   value        store `data` with `meta`
+#   hand over    the same, but only if another process waits for it
 #   missing      delete the value and remember `data`, an exception
 #   drop         delete the value
 #   uncacheable  delete the value, and tell later callers not to wait
 #   cool         keep the value, and let nobody try a refresh for `ms`
 #   release      change nothing
-Ending = Literal["value", "missing", "drop", "uncacheable", "cool", "release"]
+Ending = Literal["value", "hand over", "missing", "drop", "uncacheable", "cool", "release"]
 
 # A lease that has lapsed is open to anyone, but stays for this long. Unless it is taken or revoked, its owner can still
 # store: a load that blocked the watchdog, or ran past its load_timeout, is not wasted.
@@ -97,9 +99,10 @@ class Store(ABC):
 
     @abstractmethod
     async def end(
-        self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b""
-    ) -> bool:
-        """End the lease, if `token` still holds it."""
+        self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b"",
+        is_write: bool = False,
+    ) -> bool:  # fmt: skip
+        """End the lease, if `token` still holds it. A load that only renews the value is no write."""
 
     @abstractmethod
     async def renew(self, io: IO, key: str, token: bytes, ms: int) -> bool: ...
@@ -107,6 +110,18 @@ class Store(ABC):
     @abstractmethod
     async def invalidate(self, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
         """Delete values, or our own keys. It never fails: what cannot be sent now is sent later."""
+
+    @abstractmethod
+    async def drop_loaded(self, io: IO, keys: Sequence[str]) -> None:
+        """Like `invalidate`, but a plain value stays."""
+
+    @abstractmethod
+    async def loaded_keys(self, io: IO, glob: str) -> list[str]:
+        """The keys that match, and that have a loaded value, a lease or dependents."""
+
+    @abstractmethod
+    async def depend(self, io: IO, entries: Mapping[str, bytes], ms: int) -> list[bytes | None]:
+        """Each key's dependents' stamp, as `stamps` gives it. None if the key no longer holds the entry named."""
 
     def watch(self, key: str, expected: bytes | None, shared: bool = False) -> Watch | None:
         """Follow a key for as long as it holds `expected`. None where writes cannot be followed."""
@@ -145,6 +160,16 @@ class Store(ABC):
 
     @abstractmethod
     async def admitted(self, io: IO, key: str) -> list[str]: ...
+
+    # Rows. stores/marks.py explains them. A write is an `invalidate` of its marks' keys.
+
+    @abstractmethod
+    async def follow(self, io: IO, space: str, columns: Collection[tuple[str, str]], ms: int) -> Followed:
+        """Have these tables and columns followed for `ms`, and list all that are."""
+
+    @abstractmethod
+    async def stamp_rows(self, io: IO, space: str, marks: Sequence[str], tables: Collection[str], ms: int) -> RowStamps:
+        """Stamps that last `ms`. Those of the tables that are followed stay so for as long."""
 
     # Filters. `key` names one; docs/architecture.md gives the protocol.
 

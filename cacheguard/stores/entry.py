@@ -11,6 +11,7 @@ The epoch, if there is one, names the servers that held the key and its tags whe
 Most entries have no origin. 0.1.0 skips that whole field.
 """
 
+import hashlib
 import json
 import math
 from typing import NamedTuple
@@ -126,6 +127,11 @@ class Entry:
             return entry
         except (ValueError, OverflowError, RecursionError):
             return None
+
+    @property
+    def identity(self) -> bytes:
+        """Tells it from every other entry that its key may hold."""
+        return self.token or hashlib.sha1(self.data, usedforsecurity=False).hexdigest().encode()
 
     def meta(self, token: bytes, grace: float) -> bytes:
         stamps = json.dumps(self.stamps).encode() if self.stamps else b""

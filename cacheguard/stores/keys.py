@@ -5,6 +5,7 @@ A value stays under the user's key. Its companions start with `~cg:` and share i
     ~cg:m…   what we know of the value (see entry.py)
     ~cg:l…   the lease, or a remembered "not found"
     ~cg:f…   the fence of a delayed second delete
+    ~cg:d…   the stamp of the entries that were made from it
 """
 
 import functools
@@ -14,7 +15,8 @@ import re
 from binascii import crc_hqx
 
 OURS = "~cg:"
-META, LEASE, FENCE = "~cg:m", "~cg:l", "~cg:f"
+STAMP = f"{OURS}tag:"  # starts the key of a stamp that belongs to no one entry
+META, LEASE, FENCE, DEPENDENTS = "~cg:m", "~cg:l", "~cg:f", "~cg:d"
 _SLOTS = 16384
 
 
@@ -40,8 +42,12 @@ def companion_suffix(key: str) -> str:
     return f"#{{{_slot_tags()[crc_hqx(encode_key(key), 0) % _SLOTS]}}}{key}"
 
 
+def dependents_key(key: str) -> str:
+    return DEPENDENTS + companion_suffix(key)
+
+
 def is_companion(key: str) -> bool:
-    return key.startswith((META, LEASE, FENCE)) and key[len(META) : len(META) + 1] in ("{", "=", "#")
+    return key.startswith((META, LEASE, FENCE, DEPENDENTS)) and key[len(META) : len(META) + 1] in ("{", "=", "#")
 
 
 def owner(companion: str) -> str:

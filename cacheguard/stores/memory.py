@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence, Sized
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from typing import Any
 
 from redis.exceptions import ResponseError
@@ -13,9 +13,11 @@ from cacheguard.runtime.io import IO
 from cacheguard.runtime.process import PerProcess, new_token
 from cacheguard.runtime.threads import Clock
 from cacheguard.stores.base import LINGER_MS, Ending, Mode, Store
-from cacheguard.stores.entry import BARE, CLAIM, COOLING, LEASED, MISSING, UNCACHEABLE, Found
-from cacheguard.stores.keys import FENCE, OURS, glob_regex
+from cacheguard.stores.entry import BARE, CLAIM, COOLING, LEASED, MISSING, UNCACHEABLE, Entry, Found
+from cacheguard.stores.keys import DEPENDENTS, FENCE, OURS, dependents_key, glob_regex, owner
+from cacheguard.stores.marks import ROWS, Followed, RowStamps, split
 from cacheguard.stores.memory_filters import MemoryFilters
+from cacheguard.stores.memory_rows import RowLog
 from cacheguard.stores.watch import Events
 
 NOTE = f"{OURS}note:"  # beside a key: "not found", cooling or uncacheable
@@ -27,6 +29,7 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
         self.limit, self._clock, self.events = limit, clock, Events()
         self._items: OrderedDict[str, tuple[Any, float, bytes | None, int]] = OrderedDict()  # data, end, meta, size
         self.size = 0
+        self._rows: dict[str, RowLog] = defaultdict(RowLog)
         MemoryFilters.__init__(self)
         PerProcess.__init__(self)
 
@@ -110,11 +113,43 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
         return [key for key in live if not key.startswith(OURS) and matches(key)]
 
     async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], object] = bool) -> int:
-        matches = glob_regex(glob).fullmatch
         with self._lock:
-            keys = {key[len(NOTE) :] if key.startswith(NOTE) else key for key in (*self._items, *self._leases)}
-            chosen = [key for key in keys if not key.startswith(OURS) and matches(key) and (not key or accept(key))]
-            return await self.delete(io, chosen)
+            keys = {*await self.scan(io, glob), *await self.loaded_keys(io, glob)}
+            return await self.delete(io, [key for key in keys if not key or accept(key)])
+
+    async def loaded_keys(self, io: IO, glob: str) -> list[str]:
+        with self._lock:
+            keys = set(self._leases)
+            for key, (_, _, meta, _) in list(self._items.items()):
+                if meta or key.startswith((NOTE, DEPENDENTS)):
+                    keys.add(owner(key) if key.startswith(DEPENDENTS) else key.removeprefix(NOTE))
+        return list(filter(glob_regex(glob).fullmatch, keys))
+
+    async def drop_loaded(self, io: IO, keys: Sequence[str]) -> None:
+        with self._lock:
+            for key in keys:
+                if self._find(key)[2]:
+                    self._drop(key)
+                self._revoke(key)
+
+    async def depend(self, io: IO, entries: Mapping[str, bytes], ms: int) -> list[bytes | None]:
+        stamps: list[bytes | None] = []
+        with self._lock:
+            for key, identity in entries.items():
+                entry = Entry.parse(await self.read(io, key, "peek"))
+                same = entry and entry.identity == identity
+                stamps += await self.stamps(io, [dependents_key(key)], ms) if same else [None]
+        return stamps
+
+    async def follow(self, io: IO, space: str, columns: Collection[tuple[str, str]], ms: int) -> Followed:
+        with self._lock:
+            log = self._rows[space]
+            return Followed(log.tick(self._clock.now()), log.follow(columns, ms), b"")
+
+    async def stamp_rows(self, io: IO, space: str, marks: Sequence[str], tables: Collection[str], ms: int) -> RowStamps:
+        with self._lock:
+            log, stamps = self._rows[space], await self.stamps(io, [space + mark for mark in marks], ms)
+            return RowStamps(log.tick(self._clock.now()), log.extend(tables, ms), list(map(log.written, marks)), stamps)
 
     async def read(self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"") -> Found:
         with self._lock:
@@ -144,12 +179,13 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
             return Found(data and b"", ttl, meta, None, 0, True, max(self._find(FENCE + key)[1], 0))
 
     async def end(
-        self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b""
-    ) -> bool:
+        self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b"",
+        is_write: bool = False,
+    ) -> bool:  # fmt: skip
         with self._lock:
             if not self._owns(key, token):
                 return False
-            if how == "release":
+            if how in ("release", "hand over"):
                 self._leases.pop(key, None)
                 self.events.on_wake(key)
                 return True
@@ -157,7 +193,7 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
                 self._put(key, data, ms, meta)
             elif how != "cool":
                 self._drop(key)
-            self._revoke(key)
+            self._revoke(key, is_write)
             if note := {"missing": MISSING + meta + b"\n" + data, "uncacheable": UNCACHEABLE, "cool": COOLING}.get(how):
                 if self._size_of(NOTE + key, note, None) <= self.limit:
                     self._put(NOTE + key, note, ms)
@@ -172,6 +208,10 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
 
     async def invalidate(self, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
         with self._lock:
+            for space, mark in [split(key) for key in keys if key.startswith(ROWS)]:
+                self._rows[space].tick(self._clock.now())
+                if ended := self._rows[space].write(mark):
+                    self._drop(space + ended)
             await self.delete(io, keys)
             for key in keys:
                 self._filters.pop(key, None)
@@ -270,7 +310,9 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
             self.size -= self._items[key][3]
             del self._items[key]
 
-    def _revoke(self, key: str) -> None:
+    def _revoke(self, key: str, is_write: bool = True) -> None:
+        if is_write:
+            self._drop(dependents_key(key))
         self._drop(NOTE + key)
         if self._leases.pop(key, None):
             self.events.on_wake(key)

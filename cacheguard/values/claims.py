@@ -11,6 +11,7 @@ from cacheguard.read.leases import Lease, enter_load
 from cacheguard.read.path import Unloaded
 from cacheguard.read.request import MISS, VERBATIM, Load, Request
 from cacheguard.read.resolver import FROM_POLICY
+from cacheguard.read.transactions import uncommitted
 from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.stores.base import LINGER_MS, Ending
 
@@ -41,7 +42,8 @@ class _Claim:
 
     async def store(self, io: IO, value: object) -> bool:
         if self.watcher:
-            self.watcher.ended, self.lease.context = True, self.watcher.context
+            self.watcher.ended = True
+            self.lease.context, self.lease.made_from = self.watcher.context, self.watcher.made_from
         return await self.read.finish(io, self.lease, value, self.ttl)
 
     async def end(self, io: IO, how: Ending) -> None:
@@ -149,7 +151,8 @@ class Claims:
         claim = claims.by_key.get(request.key)
         if not claim or claim.lease.ended or monotonic() > claim.lease.ends + LINGER_MS / 1000:  # no `get` led to this
             await self.forget(io, [request.key])
-            stored = await self._engine.writer.put_now(io, request, value)
+            writer = self._engine.writer
+            stored = await (writer.put if uncommitted() else writer.put_now)(io, request, value)
         else:
             counts.loads += 1
             counts.load_seconds += monotonic() - claim.lease.began

@@ -12,6 +12,7 @@ from redis.exceptions import RedisError
 from cacheguard.read.engine import Engine
 from cacheguard.read.request import MISS, VERBATIM, Load, Result
 from cacheguard.read.resolver import FROM_POLICY
+from cacheguard.read.transactions import joined
 from cacheguard.runtime.io import IO
 from cacheguard.stores.entry import REDIRECT
 from cacheguard.stores.keys import glob_regex
@@ -118,12 +119,15 @@ class KeyValues:
             await self._outage.forget(io, list(plain))
 
     async def delete(self, io: IO, keys: Sequence[str]) -> int:
+        if joined.get():
+            self._engine.writer.repeat_delete(keys)
         try:
             return await self.store.delete(io, keys)
         finally:
             await self._forget(io, keys)
 
     async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], object] = bool) -> int:
+        self._engine.writer.repeat_delete_matching(glob, accept)
         try:
             return await self.store.delete_matching(io, glob, accept)
         finally:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, cast
 from cacheguard.errors import SerializationError, StoreDown
 from cacheguard.read.encoding import encode
 from cacheguard.read.engine import Engine
+from cacheguard.read.leases import holding
 from cacheguard.read.request import MISS, Arguments, Load, Request, Result
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import IO
@@ -49,7 +50,10 @@ class ListLoad(Load):
             raise SerializationError(f"{request.source.name} has a page_size, so it must return a list.")
         policy, name = request.source.policy, new_token().decode()
         starts = range(0, len(items), self.size)
-        pages = [encode(request.source, list(items[start : start + self.size]))[0].data for start in starts]
+        entries = [encode(request.source, list(items[start : start + self.size]))[0] for start in starts]
+        pages = [entry.data for entry in entries]
+        if classes := {shape for entry in entries for shape in entry.origin.classes.split(",") if shape}:
+            holding.get()[-1].dependencies().classes |= classes
         ms = int(((_LONGEST if request.ttl is None else request.ttl + policy.grace) + policy.load_timeout) * 1000)
 
         async def write(store: Store) -> None:

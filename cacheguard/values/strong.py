@@ -8,7 +8,7 @@ from cacheguard.read.watchdog import FleetSlot, Watchdog
 from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.runtime.process import new_token
 from cacheguard.stores.base import Store
-from cacheguard.stores.keys import OURS, digest
+from cacheguard.stores.keys import OURS, STAMP, digest
 
 UPDATE_LAPSE = 30.0  # seconds for which a dead writer keeps a key uncached; a frozen one is safe for as long
 
@@ -24,7 +24,7 @@ class StoreRevisions:
         return None if await self._store.admitted(io, _writers_key(key)) else stamp.decode()
 
     def keys_in_store(self, key: str) -> list[str]:
-        return [f"{OURS}tag:revision:{{{digest(key)}}}"]
+        return [f"{STAMP}revision:{{{digest(key)}}}"]
 
     @contextlib.contextmanager
     def update(self, key: str) -> Iterator[Callable[[], None]]:

@@ -10,7 +10,7 @@ from tests.servers import ROOT
 DOCUMENTED = {"_meta", "_base_manager", "_state", "_replace"}  # Django and Python document these as public
 
 
-@pytest.mark.parametrize("package", ["cacheguard_django", "cacheguard_flask"])
+@pytest.mark.parametrize("package", ["cacheguard_django", "cacheguard_flask", "cacheguard_sqlalchemy"])
 def test_no_other_file_uses_one(package):
     found = set()
     for path in set((ROOT / package).rglob("*.py")) - {ROOT / package / "private.py"}:

@@ -128,19 +128,20 @@ def test_a_saved_row_is_in_the_filters_before_it_is_committed(cache):
     products, names = cache.guard.filter("products"), cache.guard.filter("names")
     products.rebuild(), names.rebuild()
     committed = []
-    add = products.add
+    learn = products.for_caller().learn
 
-    def spy(pk):
-        committed.append(elsewhere(Product.objects.filter(pk=pk).exists))
-        add(pk)
+    def spy(io, members):
+        committed.append(elsewhere(Product.objects.filter(pk__in=members).exists))
+        return learn(io, members)
 
     def after_save(**kwargs):
         committed.append(not transaction.get_connection().in_atomic_block)
 
-    products.add = spy
+    products.for_caller().learn = spy
     post_save.connect(after_save, Product)
     product = Product.objects.create(pk=None, name="Green Tea")
     post_save.disconnect(after_save, Product)
+    products.for_caller().learn = learn
     assert committed == [False, True]  # post_save still comes after the commit
     assert product.pk in products and "green tea" in names and "oolong" not in names
     product.name = "Oolong"

@@ -116,7 +116,7 @@ def test_after_an_eviction_no_member_is_denied(server, make_guard, lost):
     here.rebuild()
     here.add(100)
     until(lambda: -1 not in there)
-    server.client.flushall() if lost == "everything" else server.client.delete(here._key + lost)
+    server.client.flushall() if lost == "everything" else server.client.delete(here.key + lost)
     rows += [100, 101]
     here.add(101)
     assert all(member in each for member in rows for each in (here, there))
@@ -152,8 +152,8 @@ def test_a_filter_that_was_hashed_differently_says_maybe(server, make_guard):
     blocked = Source([], held=True)
     builder = make_guard(server.url).filter("ids", lambda: [1])
     builder.rebuild()
-    header = json.loads(server.client.hget(builder._key, "header"))
-    server.client.hset(builder._key, "header", json.dumps({**header, "scheme": "another"}))
+    header = json.loads(server.client.hget(builder.key, "header"))
+    server.client.hset(builder.key, "header", json.dumps({**header, "scheme": "another"}))
     known = make_guard(server.url).filter("ids", blocked)
     assert 2 in known and known.info()["state"] == "hashed differently"
     blocked.release()

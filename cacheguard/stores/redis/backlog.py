@@ -12,7 +12,8 @@ from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.runtime.process import PerProcess, at_exit
 from cacheguard.runtime.semaphore import Semaphore
 from cacheguard.runtime.threads import Ticker, log
-from cacheguard.stores.keys import LEASE, META, OURS, companion_suffix, is_companion, owner, route_of
+from cacheguard.stores.keys import DEPENDENTS, LEASE, META, OURS, STAMP, companion_suffix, is_companion, owner, route_of
+from cacheguard.stores.marks import EVERYTHING, ROWS, notice_key, split, stamp_key
 from cacheguard.stores.redis import scripts
 from cacheguard.stores.redis.client.connection import Command
 from cacheguard.stores.redis.client.node import GUARDED_TIMEOUT, not_sent
@@ -47,7 +48,7 @@ class Backlog(PerProcess):
         """None stands for every loaded value."""
         with self._lock:
             self._serial, self.active = self._serial + 1, True
-            for key in keys or ():
+            for key in map(stamp_key, keys or ()):
                 before = self.keys.get(key)
                 if not before and self._size >= MAX_BYTES:
                     keys = None
@@ -96,7 +97,7 @@ class Backlog(PerProcess):
                 if not self._sending.enter(ticket) and not await self._sending.wait(io, ticket, GUARDED_TIMEOUT):
                     raise not_sent(redis.TimeoutError("Redis is still being told of earlier invalidations."))
                 due = {key: queued for key in keys if (queued := self.keys.get(key))}
-                work = [(key, erase(key) if queued.any_value else _drop_loaded(key)) for key, queued in due.items()]
+                work = [(key, erase(key) if queued.any_value else drop_loaded(key)) for key, queued in due.items()]
                 results = await self._router.try_each(io, work, timeout, True)
                 self._sent({key: due[key] for key, result in zip(due, results, strict=True) if type(result) is list})
                 all_or_raise(results)
@@ -109,7 +110,7 @@ class Backlog(PerProcess):
     def _sent(self, keys: Mapping[str, _Queued], everything: int = 0) -> None:
         """What was queued again meanwhile stays."""
         for key in keys:
-            self._router.forget(watched_key(key))
+            self._router.forget(watched_key(key), DEPENDENTS + companion_suffix(key))
         with self._lock:
             for key, queued in keys.items():
                 if key in self.keys and self.keys[key] == queued:
@@ -128,10 +129,10 @@ class Backlog(PerProcess):
 
     async def _drop_everything(self, serial: int) -> None:
         # Leases first, or a load could store an old value behind the scan.
-        for prefix in (f"{LEASE}[{{=#]", f"{META}[{{=#]", f"{OURS}tag:", FILTER):
+        for prefix in (f"{LEASE}[{{=#]", f"{META}[{{=#]", f"{DEPENDENTS}[{{=#]", STAMP, FILTER):
             async for found in self._router.scan_batches(SYNC, f"{prefix}*"):
                 work = [
-                    (route_of(name), _drop_loaded(owner(name)) if is_companion(name) else erase(name)) for name in found
+                    (route_of(name), drop_loaded(owner(name)) if is_companion(name) else erase(name)) for name in found
                 ]
                 # Another site's keys in the same database may be beyond our rights.
                 results = await self._router.try_each(SYNC, work, None, True)
@@ -146,6 +147,8 @@ def erase(key: str) -> list[Command]:
 
     The lease goes first, or its holder could store between the commands.
     """
+    if key.startswith(ROWS):
+        return [("PING",), write_marks([key])]
     if key.startswith(OURS):
         return (
             [("PING",), ("DEL", key), ("DEL", watched_key(key))]
@@ -153,13 +156,23 @@ def erase(key: str) -> list[Command]:
             else [("PING",), ("DEL", key)]
         )
     suffix = companion_suffix(key)
-    return [("DEL", LEASE + suffix), ("DEL", key), ("DEL", META + suffix)]
+    return [("DEL", LEASE + suffix), ("DEL", key), ("DEL", META + suffix, DEPENDENTS + suffix)]
+
+
+def rows_script(space: str, keys: Sequence[str], *args: str | bytes) -> Command:
+    own = (f"{space}#followed", f"{space}#log", notice_key(space), space + EVERYTHING)
+    return ("EVALSHA", scripts.ROWS, str(len(own) + len(keys)), *own, *keys, *args)
+
+
+def write_marks(keys: Sequence[str]) -> Command:
+    """The keys are of one space."""
+    return rows_script(split(keys[0])[0], list(map(stamp_key, keys)), "write", *(split(key)[1] for key in keys))
 
 
 def watched_key(key: str) -> str:
     return f"{key}:stamp" if key.startswith(FILTER) else key
 
 
-def _drop_loaded(key: str) -> list[Command]:
+def drop_loaded(key: str) -> list[Command]:
     suffix = companion_suffix(key)
-    return [("EVALSHA", scripts.DROP_LOADED, "3", key, META + suffix, LEASE + suffix)]
+    return [("EVALSHA", scripts.DROP_LOADED, "4", key, META + suffix, LEASE + suffix, DEPENDENTS + suffix)]

@@ -6,7 +6,8 @@ the writer behind the readers that it must notify: they have the notice before t
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import redis
@@ -17,9 +18,22 @@ from cacheguard.runtime.process import new_token, unforked
 from cacheguard.runtime.threads import ThrottledLog
 from cacheguard.stores.base import FILTER_LOG, FILTER_LOG_WHILE_BUILDING, LINGER_MS, Ending, FilterState, Mode, Store
 from cacheguard.stores.entry import Found
-from cacheguard.stores.keys import FENCE, LEASE, META, OURS, companion_suffix, decode_key, glob_regex, owner, route_of
+from cacheguard.stores.keys import (
+    DEPENDENTS,
+    FENCE,
+    LEASE,
+    META,
+    OURS,
+    companion_suffix,
+    decode_key,
+    dependents_key,
+    glob_regex,
+    owner,
+    route_of,
+)
+from cacheguard.stores.marks import ROWS, Followed, RowStamps, Tables
 from cacheguard.stores.redis import scripts
-from cacheguard.stores.redis.backlog import Backlog, erase, watched_key
+from cacheguard.stores.redis.backlog import Backlog, drop_loaded, erase, rows_script, watched_key, write_marks
 from cacheguard.stores.redis.client.connection import Command
 from cacheguard.stores.redis.client.node import GUARDED_TIMEOUT
 from cacheguard.stores.redis.client.router import Router, Work, may_have_run
@@ -113,12 +127,9 @@ class RedisStore(Store):
         return [key for key in found if not key.startswith(OURS)]
 
     async def delete_matching(self, io: IO, glob: str, accept: Callable[[str], object] = bool) -> int:
-        matches, deleted = glob_regex(glob).fullmatch, 0
         try:
             # Leases first, or a load could store an old value behind the scan.
-            async for batch in self.router.scan_batches(io, f"{OURS}[lm][{{=#]*{glob}*"):
-                keys = [key for key in {*map(owner, batch)} if matches(key) and (not key or accept(key))]
-                deleted += await self.delete(io, keys)
+            deleted = await self.delete(io, [key for key in await self.loaded_keys(io, glob) if not key or accept(key)])
             async for batch in self.router.scan_batches(io, glob):
                 keys = [key for key in batch if not key.startswith(OURS) and (not key or accept(key))]
                 deleted += await self.delete(io, keys)
@@ -128,6 +139,10 @@ class RedisStore(Store):
                 self.events.on_flush()
             raise
         return deleted
+
+    async def loaded_keys(self, io: IO, glob: str) -> list[str]:
+        batches = self.router.scan_batches(io, f"{OURS}[lmd][{{=#]*{glob}*")
+        return list(filter(glob_regex(glob).fullmatch, {owner(name) async for batch in batches for name in batch}))
 
     async def read(self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"") -> Found:
         if self.backlog.everything:
@@ -156,18 +171,21 @@ class RedisStore(Store):
         return Found._make((*reply, False, 0, epoch) if len(reply) == 5 else (*reply, epoch))
 
     async def end(
-        self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b""
-    ) -> bool:
+        self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b"",
+        is_write: bool = False,
+    ) -> bool:  # fmt: skip
         suffix = companion_suffix(key)
-        keys = (key, META + suffix, LEASE + suffix)
-        command = ("EVALSHA", scripts.END, "3", *keys, token, how, data, str(ms or ""), meta)
+        keys: Command = ("3", key, META + suffix, LEASE + suffix)
+        if is_write:
+            keys = ("4", *keys[1:], DEPENDENTS + suffix)
+        command = ("EVALSHA", scripts.END, *keys, token, how, data, str(ms or ""), meta)
         try:
             return bool((await self._call(io, key, (_PING, command), _timeout_for(data)))[-1])
         except redis.RedisError as error:
             raise self._down(error, key) from None
         finally:
             if how != "release":
-                self.router.forget(key)
+                self.router.forget(key, DEPENDENTS + suffix if is_write else key)
 
     async def renew(self, io: IO, key: str, token: bytes, ms: int) -> bool:
         command = ("EVALSHA", scripts.RENEW, "2", key, LEASE + companion_suffix(key), token, str(ms + LINGER_MS))
@@ -175,7 +193,9 @@ class RedisStore(Store):
 
     async def invalidate(self, io: IO, keys: Sequence[str], fence_ms: int = 0) -> None:
         try:
-            work = [(key, erase(key)) for key in keys]
+            marks = [key for key in keys if key.startswith(ROWS)]
+            work = [(key, erase(key)) for key in keys if not key.startswith(ROWS)]
+            work += [(marks[0], [_PING, write_marks(marks)])] if marks else []
             if fence_ms:
                 for key, commands in work:
                     commands.append(("SET", FENCE + companion_suffix(key), "1", "PX", str(fence_ms)))
@@ -185,6 +205,30 @@ class RedisStore(Store):
             if not isinstance(error, redis.RedisError):
                 raise
             self._down(error, keys[0])
+
+    async def drop_loaded(self, io: IO, keys: Sequence[str]) -> None:
+        try:
+            await self._write_each(io, [(key, [_PING, *drop_loaded(key)]) for key in keys], GUARDED_TIMEOUT, False)
+        except redis.RedisError as error:  # they are queued by now
+            self._down(error, keys[0])
+
+    async def depend(self, io: IO, entries: Mapping[str, bytes], ms: int) -> list[bytes | None]:
+        work: list[tuple[str, Command]] = []
+        for key, identity in entries.items():
+            companions = [prefix + companion_suffix(key) for prefix in (META, LEASE, DEPENDENTS)]
+            work.append((key, ("EVALSHA", scripts.DEPEND, "4", key, *companions, identity, new_token(), str(ms))))
+        return await self._guarded_each(io, work, repeatable=False)
+
+    async def follow(self, io: IO, space: str, columns: Collection[tuple[str, str]], ms: int) -> Followed:
+        names = [name for column in columns for name in column]
+        command = rows_script(space, (), "follow", new_token(), str(ms), *names)
+        _, (now, notice, fields) = await self._guarded_each(io, [(space, _PING), (space, command)], repeatable=False)
+        return Followed(now, _tables(fields), notice)
+
+    async def stamp_rows(self, io: IO, space: str, marks: Sequence[str], tables: Collection[str], ms: int) -> RowStamps:
+        command = rows_script(space, [space + mark for mark in marks], "stamp", new_token(), str(ms), *marks, *tables)
+        now, fields, times, stamps = await self._guarded(io, space, command)
+        return RowStamps(now, _tables(fields), [int(float(time)) for time in times], stamps)
 
     def watch(self, key: str, expected: bytes | None, shared: bool = False) -> Watch | None:
         try:
@@ -200,6 +244,8 @@ class RedisStore(Store):
 
     async def recall(self, io: IO, keys: Sequence[str]) -> list[bytes | None]:
         # MGET, since it answers nil for a key of another type.
+        if len(keys) > 1 and not self.topology.sharded and not self.backlog.active:
+            return (await self._guarded_each(io, [(keys[0], ("MGET", *keys))]))[0]
         return [data for (data,) in await self._guarded_each(io, [(key, ("MGET", key)) for key in keys])]
 
     async def remember(self, io: IO, key: str, data: bytes, ms: int, only_new: bool = False) -> bool:
@@ -223,8 +269,9 @@ class RedisStore(Store):
 
     async def epochs(self, io: IO, keys: Sequence[str]) -> list[bytes]:
         with contextlib.suppress(redis.RedisError):
-            if all(known := [self.topology.primary(key).tracker.epoch() for key in keys]):
-                return known
+            nodes = [self.topology.primary(route_of(key)) for key in keys]
+            if all((known := {node: node.tracker.epoch() for node in set(nodes)}).values()):
+                return [known[node] for node in nodes]
         for key in keys:
             self.wakes(key)
         return await self._guarded_each(io, [(key, ("EVALSHA", scripts.EPOCH, "1", key)) for key in keys])
@@ -303,7 +350,9 @@ class RedisStore(Store):
         return await self.router.call_each(io, work, timeout, repeat)
 
     async def _write(self, io: IO, key: str, command: Command, replaces: bool = False) -> Any:
-        revoke = _revoke(key) if replaces else ("DEL", LEASE + companion_suffix(key))
+        suffix = companion_suffix(key)
+        lease, dependents = LEASE + suffix, DEPENDENTS + suffix
+        revoke = ("DEL", lease, META + suffix, dependents) if replaces else ("DEL", lease, dependents)
         try:
             revoked, reply = await self._call(io, key, (revoke, command))
         except BaseException:
@@ -311,7 +360,7 @@ class RedisStore(Store):
                 self.backlog.queue((key,), any_value=False)
             raise
         finally:
-            self.router.forget(key)
+            self.router.forget(key, dependents)
         if revoked:
             await self._wake(io, [key])
         return reply
@@ -332,13 +381,16 @@ class RedisStore(Store):
             raise
         finally:
             for key, _ in work:
-                self.router.forget(watched_key(key))
+                if not key.startswith(ROWS):
+                    self.router.forget(watched_key(key), dependents_key(key))
         del results[0][0]
         revoked, done = [], 0
         for (key, _), replies in zip(work, results, strict=True):
             done += replies[1] == 1
-            if replies[0] in (1, 2):
+            if replies[0] in (1, 2, 3):
                 revoked.append(key)
+            elif key.startswith(ROWS):
+                self.router.forget(*map(decode_key, replies[1]))
         if revoked:
             await self._wake(io, revoked)
         return done
@@ -357,7 +409,8 @@ class RedisStore(Store):
 
     async def _guarded_each(self, io: IO, work: Sequence[tuple[str, Command]], repeatable: bool = True) -> list[Any]:
         try:
-            results = await self._call_each(io, [(key, (each,)) for key, each in work], GUARDED_TIMEOUT, repeatable)
+            routed = [(route_of(key), (each,)) for key, each in work]
+            results = await self._call_each(io, routed, GUARDED_TIMEOUT, repeatable)
         except redis.RedisError as error:
             raise self._down(error, work[0][0]) from None
         return [reply for (reply,) in results]
@@ -388,4 +441,11 @@ def _timeout_for(data: bytes) -> float:
 
 def _revoke(key: str) -> Command:
     suffix = companion_suffix(key)
-    return ("DEL", LEASE + suffix, META + suffix)
+    return ("DEL", LEASE + suffix, META + suffix, DEPENDENTS + suffix)
+
+
+def _tables(fields: list[bytes]) -> Tables:
+    return {
+        name.decode(): {column: int(since) for column, since in re.findall(r" (\w*):(\d+)", field.decode())}
+        for name, field in zip(fields[::2], fields[1::2], strict=True)
+    }

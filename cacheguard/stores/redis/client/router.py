@@ -185,11 +185,11 @@ class Router(PerProcess):
         epochs = await self.follow(io, node, commands, await node.call(io, commands, None, True), None)
         return list(dict(zip(epochs, routes, strict=True)).values())
 
-    def forget(self, key: str) -> None:
-        """Drop this process's own copies of a key that it has written."""
+    def forget(self, *keys: str) -> None:
+        """Drop this process's own copies of keys that it has written."""
         for node in tuple(self.topology.nodes.values()):
             if node.tracker.tracks:
-                node.tracker.forget(key)
+                node.tracker.forget(keys)
 
     async def discover(self, io: IO) -> None:
         """Find the servers, if that is still to do."""

@@ -8,8 +8,12 @@ from cacheguard.stores.redis.client.connection import Command
 TEXTS: dict[str, str] = {}
 
 
+def source(package: str, name: str) -> str:
+    return (resources.files(package) / "lua" / f"{name}.lua").read_text("utf-8")
+
+
 def register(package: str, name: str, preamble: str = "") -> str:
-    text = preamble + (resources.files(package) / "lua" / f"{name}.lua").read_text("utf-8")
+    text = preamble + source(package, name)
     sha = hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
     TEXTS[sha] = text
     return sha

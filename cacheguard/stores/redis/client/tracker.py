@@ -22,7 +22,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from time import monotonic
 from typing import Any, Protocol
@@ -147,12 +147,13 @@ class Tracker:
             )
             return watch
 
-    def forget(self, key: str) -> None:
-        """This process has written the key, and need not wait for the notice."""
-        if key in self._watches:
-            with self._lock:
-                if watch := self._watching(key):
-                    watch.kill()
+    def forget(self, keys: Iterable[str]) -> None:
+        """This process has written the keys, and need not wait for the notices."""
+        for key in keys:
+            if key in self._watches:
+                with self._lock:
+                    if watch := self._watching(key):
+                        watch.kill()
 
     def drain(self) -> None:
         woken: list[str | None] = []

@@ -1,10 +1,12 @@
 -- End a lease, for its owner only. stores/base.py explains the endings.
--- KEYS: value, meta, lease.  ARGV: token, ending, data, ms ('' for no expiry), meta.
+-- KEYS: value, meta, lease, and for a write its dependents' stamp.
+-- ARGV: token, ending, data, ms ('' for no expiry), meta.
 local token, how, ms = ARGV[1], ARGV[2], ARGV[4]
 local lease = redis.pcall('GET', KEYS[3])
 local done = 1
 
 if type(lease) ~= 'string' or string.sub(lease, 1, 25) ~= 'L' .. token then return 0 end
+if how == 'hand over' then how = string.sub(lease, -1) == '!' and 'value' or 'release' end
 if how ~= 'release' then
   local value = redis.pcall('GET', KEYS[1])
   if type(value) == 'table' then value = NOT_A_STRING end
@@ -16,7 +18,7 @@ if how ~= 'release' then
   end
 end
 
-redis.call('DEL', KEYS[3])
+redis.call('DEL', unpack(KEYS, 3))
 if how == 'value' then
   if ms == '' then
     redis.call('MSET', KEYS[1], ARGV[3], KEYS[2], ARGV[5])

@@ -1,0 +1,109 @@
+"""What kind of statement some SQL is. Every statement of the site comes through here, so it needs no parser."""
+
+import functools
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+
+class Kind(Enum):
+    READ = auto()
+    WRITE = auto()  # to `tables`
+    UNKNOWN = auto()  # it may change anything: DDL, a procedure, or several statements in one
+    HARMLESS = auto()
+    BEGIN = auto()
+    COMMIT = auto()
+    ROLLBACK = auto()
+    SAVEPOINT = auto()
+    RELEASE = auto()
+    ROLLBACK_TO = auto()
+
+
+class Statement(NamedTuple):
+    kind: Kind
+    tables: tuple[str, ...] = ()
+    name: str = ""  # of the savepoint; or of the table, as written, for a plain INSERT, UPDATE or DELETE
+    verb: str = ""  # of such a write
+    calls: frozenset[str] = frozenset()  # functions that may be the site's own
+
+
+UNKNOWN = Statement(Kind.UNKNOWN)
+
+QUOTED = r"""\b[eE]'(?:[^'\\]|\\.|'')*+'|'[^']*+'|--[^\n]*|/\*.*?\*/|\$(?P<tag>(?:[A-Za-z_]\w*)?)\$.*?\$(?P=tag)\$"""
+_PART = r"""(?:"(?:[^"]|"")+"|`[^`]+`|\[[^\]]+\]|[\w$]+)"""
+_NAME = rf"{_PART}(?:\s*\.\s*{_PART})*"
+_TEXT = re.compile(rf"""(?P<name>"[^"]*+"|`[^`]*+`)|{QUOTED}""", re.S)
+_TARGET = re.compile(
+    rf"""\b(?:(?P<insert>(?:insert(?:\s+or\s+\w+|\s+ignore)?|replace|merge)\s+into)\s+(?P<into>{_NAME})
+    |update(?:\s+or\s+\w+)?(?:\s+only)?\s+(?P<updated>{_NAME})(?=(?:\s+as)?(?:\s+{_PART})?\s+set\b)
+    |delete\s+from(?:\s+only)?\s+(?P<deleted>{_NAME})(?!\s*,)
+    |copy\s+(?P<copied>{_NAME})(?=\s*(?:\([^()]*\)\s*)?from\b))""",
+    re.I | re.X,
+)
+_REPLACES = re.compile(r"^(?:\w+\s+or\s+)?replace\b|^merge\b|\bdo\s+update\b|\bon\s+duplicate\b", re.I)
+_CALL = re.compile(r"""(\w+)"?\s*\(""")
+_BUILT_IN = frozenset(
+    "select from where and or not in on as by join exists values any all over filter when then else having using set "  # noqa: SIM905
+    "union distinct conflict count sum min max avg coalesce nullif cast upper lower length unnest varchar".split()
+)
+_KINDS = [
+    (Kind.READ, r"[\s(]*(?:select|values|table|with|declare)\b"),
+    (Kind.SAVEPOINT, rf"savepoint\s+(?P<name>{_PART})"),
+    (Kind.RELEASE, rf"release\s+(?:savepoint\s+)?(?P<name>{_PART})"),
+    (Kind.ROLLBACK_TO, rf"rollback\s+(?:transaction\s+|work\s+)?to\s+(?:savepoint\s+)?(?P<name>{_PART})"),
+    (Kind.BEGIN, r"begin(?:\s+(?:deferred|immediate|exclusive|transaction|work|isolation|read)\b|$)"),
+    (Kind.BEGIN, r"start\s+transaction"),
+    (Kind.COMMIT, r"(?:commit|end)\b"),
+    (Kind.ROLLBACK, r"(?:rollback|abort)\b"),
+    (
+        Kind.HARMLESS,
+        r"(?:set|reset|show|pragma|vacuum|analyze|reindex|lock|unlock|listen|unlisten|notify|fetch|move|close|prepare"
+        r"|deallocate|discard|describe|checkpoint|explain|copy|create\s+(?:temp|temporary|index|unique\s+index))\b|$",
+    ),
+]  # fmt: skip
+_MATCHERS = [(kind, re.compile(pattern, re.I).match) for kind, pattern in _KINDS]
+
+
+def classify(sql: str) -> Statement:
+    return _remembered(sql) if len(sql) < 10_000 else _classify(sql)
+
+
+def table_name(written: str) -> str:
+    """Without its schema, and in letters that are safe in a mark. Two tables that share a name only end more."""
+    return re.sub(r"\W", "_", re.findall(_PART, written)[-1].strip('"`[]').lower(), flags=re.A)
+
+
+def written_tables(text: str) -> set[str]:
+    """Those that any statement in the text writes to."""
+    return {table_name(_target(found)) for found in _TARGET.finditer(text)}
+
+
+def _classify(sql: str) -> Statement:
+    text = _TEXT.sub(_blank, sql).strip().rstrip("; \t\r\n")
+    if ";" in text:
+        parts = [_classify(part) for part in text.split(";")]
+        return parts[0] if all(part.kind is Kind.HARMLESS for part in parts) else UNKNOWN
+    calls = frozenset(map(str.lower, _CALL.findall(text))) - _BUILT_IN
+    if head := _TARGET.match(text):
+        table = table_name(_target(head))
+        verb = "insert" if head["insert"] else "update" if head["updated"] else "delete" if head["deleted"] else ""
+        return Statement(Kind.WRITE, (table,), _target(head), "" if _REPLACES.search(text) else verb, calls - {table})
+    for kind, match in _MATCHERS:
+        if found := match(text):
+            # WITH, EXPLAIN ANALYZE and COPY can each hold a write.
+            if re.match(r"[\s(]*(?:with|explain|copy)\b", text, re.I) and (tables := written_tables(text)):
+                return Statement(Kind.WRITE, tuple(tables), calls=calls)
+            name = found.groupdict().get("name") or ""
+            return Statement(kind, name=name.strip('"`').lower(), calls=calls if kind is Kind.READ else frozenset())
+    return UNKNOWN
+
+
+def _blank(found: re.Match[str]) -> str:
+    return found["name"].replace(";", "_") if found["name"] else " " if found[0][0] in "-/" else "''"
+
+
+def _target(found: re.Match[str]) -> str:
+    return found["into"] or found["updated"] or found["deleted"] or found["copied"]
+
+
+_remembered = functools.lru_cache(4096)(_classify)

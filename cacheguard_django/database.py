@@ -1,0 +1,98 @@
+"""Django's database connections, as the core's."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from django.apps import apps
+from django.conf import settings
+from django.core.signals import setting_changed
+from django.db import DEFAULT_DB_ALIAS, connections, router
+from django.db.models.signals import post_migrate
+
+from cacheguard.adapter import Connection, Follower, classify, reraise_interruption, table_name
+
+from . import private
+from .shared import followers
+
+
+class DjangoConnection(Connection):
+    style = "pyformat"
+
+    def __init__(self, db: Any) -> None:
+        self._db, self.vendor = db, db.vendor
+
+    def identity(self) -> tuple[str, str]:
+        return self._db.alias, str(self._db.settings_dict["NAME"])
+
+    def cursor(self) -> Any:
+        return self._db.create_cursor()
+
+    def driver(self) -> Any:
+        return self._db.connection
+
+    def autocommits(self) -> bool:
+        return self._db.autocommit
+
+    def commits_at_once(self) -> bool:
+        if private.is_in_test_case(self._db):  # which never commits: only the test's own atomic blocks count
+            return not private.has_own_savepoint(self._db)
+        return super().commits_at_once()
+
+    def followers(self) -> Sequence[Follower]:
+        return followers()
+
+    def may_lag(self, table: str) -> bool:
+        return len(settings.DATABASES) > 1 and not _is_written_in(self._db.alias, table)
+
+    def entered_atomic(self) -> None:
+        if self.commits_at_once():
+            self.end(committed=False)
+        else:
+            self.begin().explicit = True
+
+    def text(self, sql: Any) -> str:
+        """psycopg also takes bytes, and objects that it composes."""
+        if isinstance(sql, bytes):
+            return sql.decode(errors="replace")
+        return sql.as_string(self._db.connection) if hasattr(sql, "as_string") else str(sql)
+
+    @contextlib.contextmanager
+    def around(self, method: str, *args: Any, **kwargs: Any) -> Iterator[None]:
+        """For a cursor's other ways of writing. A procedure or a script may change anything."""
+        tables: Sequence[str] | None = None
+        if method == "copy_from":
+            tables = [table_name(args[1] if len(args) > 1 else kwargs["table"])]
+        elif method.startswith("copy"):
+            tables = classify(self.text(args[0] if args else kwargs.get("statement", kwargs.get("sql")))).tables
+        with self.changing(tables):
+            yield
+
+
+def connection_of(db: Any) -> DjangoConnection:
+    return vars(db).get("cacheguard") or vars(db).setdefault("cacheguard", DjangoConnection(db))
+
+
+@functools.lru_cache(10_000)
+def _is_written_in(alias: str, table: str) -> bool:
+    """Asked once, since a router may take the question for a write, and pin the request to the primary."""
+    found = [each for each in apps.get_models(include_auto_created=True) if table_name(each._meta.db_table) == table]
+    try:
+        return alias == (router.db_for_write(found[0]) if found else DEFAULT_DB_ALIAS)
+    except Exception as error:  # a router may forbid writes in this request
+        reraise_interruption(error)
+        return False
+
+
+def _migrated(using: str, **kwargs: object) -> None:
+    connection_of(connections[using]).end_everything()
+
+
+def _forget_routes(**kwargs: object) -> None:
+    _is_written_in.cache_clear()
+
+
+private.follow_connections(connection_of)
+post_migrate.connect(_migrated)
+setting_changed.connect(_forget_routes)

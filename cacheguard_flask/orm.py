@@ -1,0 +1,40 @@
+"""Has the app's guard follow SQLAlchemy: Flask-SQLAlchemy by itself, and otherwise as CACHEGUARD_SQLALCHEMY says."""
+
+import importlib
+import pkgutil
+from typing import Any
+
+from flask import Flask, appcontext_pushed
+
+from cacheguard import ConfigurationError, Guard
+from cacheguard.adapter import settings
+
+
+class Rows:
+    def __init__(self, app: Flask, config: dict[str, Any]) -> None:
+        """Takes the filters that name a model out of `config`."""
+        self._app, self._source, self._models = app, config.get("SQLALCHEMY"), config.get("MODELS")
+        filters = settings.mapping("FILTERS", config.get("FILTERS", {}))
+        self._filters = {name: spec for name, spec in filters.items() if "model" in map(str.lower, spec)}
+        config["FILTERS"] = {name: spec for name, spec in filters.items() if name not in self._filters}
+
+    def follow(self, guard: Guard) -> None:
+        self._guard = guard
+        if isinstance(self._source, str):
+            try:
+                self._source = pkgutil.resolve_name(self._source.strip())
+            except (ImportError, AttributeError, ValueError) as error:
+                raise ConfigurationError(f"CACHEGUARD_SQLALCHEMY: cannot import {self._source!r} ({error}).") from error
+        if self._source:
+            self._start(self._source)
+        else:  # Flask-SQLAlchemy may be added later, and the models be imported later still. It needs an app context
+            self._app.extensions["cacheguard.rows"] = self
+            appcontext_pushed.connect(self._look_for_extension, self._app)
+
+    def _look_for_extension(self, app: Flask, **extra: object) -> None:
+        if db := app.extensions.get("sqlalchemy"):
+            appcontext_pushed.disconnect(self._look_for_extension, app)
+            self._start(db)
+
+    def _start(self, source: object) -> None:
+        importlib.import_module("cacheguard_sqlalchemy").follow(self._guard, source, self._models, self._filters)

@@ -1,0 +1,99 @@
+"""Every private name that we use, and every patch that we make, of SQLAlchemy.
+
+A new release of it can break what is here, and nothing else in this package.
+"""
+
+import functools
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection
+from sqlalchemy.orm import PassiveFlag, Session, attributes
+from sqlalchemy.util import concurrency
+
+from cacheguard.adapter import ASYNC, IO, SYNC, Replay, holding, run
+
+T = TypeVar("T")
+
+
+def wait(work: Callable[[IO], Awaitable[T]]) -> T:
+    """The async API runs the sync one in a greenlet, from which we can await too."""
+    try:
+        is_async = concurrency.in_greenlet()
+    except (ImportError, ValueError):  # greenlet is not installed
+        is_async = False
+    coroutine: Any = work(ASYNC if is_async else SYNC)
+    return concurrency.await_only(coroutine) if is_async else run(coroutine)
+
+
+def is_set_to_autocommit(connection: Any) -> bool:
+    return connection._is_autocommit_isolation()
+
+
+def has_unsent(reference: Callable[[], Session | None]) -> bool:
+    return (session := reference()) is not None and not session._is_clean()
+
+
+def replace_cursor(context: Any, replay: Replay) -> None:
+    """A batch of inserts goes on with the real cursor, and asks the context for each statement's rows."""
+    if context.execute_style.name != "INSERTMANYVALUES":
+        context.cursor = replay
+        return
+
+    def rows_once(cursor: object) -> list[Any]:
+        del context.fetchall_for_returning
+        return replay.fetchall()
+
+    context.fetchall_for_returning = rows_once
+
+
+def after_transactions(ended: Callable[[Any, bool], None]) -> None:
+    """The events `commit` and `rollback` come before the database has been asked."""
+
+    def patch(name: str, committed: bool) -> None:
+        original = getattr(Connection, name)
+
+        @functools.wraps(original)
+        def end(connection: Any, *args: object) -> None:
+            try:
+                original(connection, *args)
+            finally:
+                ended(connection, committed)
+
+        setattr(Connection, name, end)
+
+    for kind in ("impl", "twophase_impl"):
+        patch(f"_commit_{kind}", True)
+        patch(f"_rollback_{kind}", False)
+
+
+def watch_identity_maps(looked_up: Callable[[Any, object, object], None]) -> None:
+    kind: Any = type(Session().identity_map)
+    original = kind.get
+
+    def get(identity_map: Any, key: object, default: object = None) -> object:
+        found = original(identity_map, key)
+        if holding.get():
+            looked_up(identity_map, key, found)
+        return default if found is None else found
+
+    kind.get = get
+
+
+def lend_sessions(lend: Callable[[], AbstractContextManager[Session | None]]) -> None:
+    """An object from the cache loads what it lacks through a session that it does not join."""
+    kind: Any = getattr(attributes, "AttributeImpl", None) or attributes._AttributeImpl
+    original = kind._fire_loader_callables
+
+    def fire(attribute: Any, state: Any, key: str, passive: PassiveFlag) -> object:
+        if state.session_id or not (passive & PassiveFlag.SQL_OK and getattr(state, "cacheguard_may_borrow", False)):
+            return original(attribute, state, key, passive)
+        with lend() as session:
+            try:
+                state.session_id = session and state.key and session.hash_key
+                return original(attribute, state, key, passive)
+            finally:
+                state.session_id = None
+
+    kind._fire_loader_callables = fire
