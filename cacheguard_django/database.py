@@ -8,7 +8,7 @@ from typing import Any
 from django.apps import apps
 from django.conf import settings
 from django.core.signals import setting_changed
-from django.db import DEFAULT_DB_ALIAS, connections, router
+from django.db import connections, router
 from django.db.models.signals import post_migrate
 
 from cacheguard.adapter import Connection, Follower, classify, reraise_interruption, table_name
@@ -77,9 +77,10 @@ def connection_of(db: Any) -> DjangoConnection:
 @functools.lru_cache(10_000)
 def _is_written_in(alias: str, table: str) -> bool:
     """Asked once, since a router may take the question for a write, and pin the request to the primary."""
-    found = [each for each in apps.get_models(include_auto_created=True) if table_name(each._meta.db_table) == table]
+    models = apps.get_models(include_auto_created=True)
+    found = [each for each in models if table_name(each._meta.db_table) == table]
     try:
-        return alias == (router.db_for_write(found[0]) if found else DEFAULT_DB_ALIAS)
+        return any(alias == router.db_for_write(each) for each in found or models)
     except Exception as error:  # a router may forbid writes in this request
         reraise_interruption(error)
         return False

@@ -4,7 +4,7 @@ import importlib
 import pkgutil
 from typing import Any
 
-from flask import Flask, appcontext_pushed
+from flask import Flask, appcontext_pushed, request_started
 
 from cacheguard import ConfigurationError, Guard
 from cacheguard.adapter import settings
@@ -30,11 +30,19 @@ class Rows:
         else:  # Flask-SQLAlchemy may be added later, and the models be imported later still. It needs an app context
             self._app.extensions["cacheguard.rows"] = self
             appcontext_pushed.connect(self._look_for_extension, self._app)
+            if self._models or self._filters:
+                request_started.connect(self._require_extension, self._app)
 
     def _look_for_extension(self, app: Flask, **extra: object) -> None:
         if db := app.extensions.get("sqlalchemy"):
             appcontext_pushed.disconnect(self._look_for_extension, app)
             self._start(db)
+
+    def _require_extension(self, app: Flask, **extra: object) -> None:
+        if "sqlalchemy" not in app.extensions:
+            raise ConfigurationError(
+                "CACHEGUARD_MODELS, and a filter with a model, need Flask-SQLAlchemy or CACHEGUARD_SQLALCHEMY."
+            )
 
     def _start(self, source: object) -> None:
         importlib.import_module("cacheguard_sqlalchemy").follow(self._guard, source, self._models, self._filters)

@@ -5,6 +5,8 @@ import sys
 import threading
 from concurrent.futures import Future
 
+from cacheguard.stores.memory import MemoryStore
+
 from .servers import ROOT, until
 
 spawn = multiprocessing.get_context("spawn")
@@ -72,12 +74,12 @@ def run_script(program, *arguments, check=True, **options):
 
 
 def make_local(guard, read):
-    """Read until the answer comes from the local tier."""
+    """Read until the answer comes from the local tier. The embedded store has none, so there one read is enough."""
 
     def is_local():
         before = counted(guard, "local_hits")
         read()
-        return counted(guard, "local_hits") > before
+        return counted(guard, "local_hits") > before or isinstance(guard.engine.store, MemoryStore)
 
     until(is_local)
 

@@ -1,18 +1,21 @@
 """What the cache holds for one key or URL, and why. It never shows the value."""
 
 import math
+from collections.abc import Collection
 from typing import Any
 
 from cacheguard.config.policy import Policy
 from cacheguard.errors import StoreDown
+from cacheguard.ops.fleet import shown_key
 from cacheguard.ops.parts import Parts
 from cacheguard.pages.internal import InternalRequest, send_internal
 from cacheguard.read.leases import holder_key
-from cacheguard.read.request import Load
-from cacheguard.read.stamps import REVISION
+from cacheguard.read.request import FAMILY, Load
 from cacheguard.read.variants import Redirect
 from cacheguard.runtime.io import SYNC, run
 from cacheguard.stores.entry import COOLING, REDIRECT, UNCACHEABLE, Entry
+from cacheguard.stores.keys import DEPENDENTS, owner
+from cacheguard.stores.marks import ANY_TABLE, ROWS, split
 
 
 def explain(parts: Parts, subject: str, base_url: str | None = None) -> dict[str, Any]:
@@ -64,7 +67,7 @@ def _entry(parts: Parts, key: str) -> dict[str, Any]:
         "entry": "none, and its last load could not be shared" if found.meta == UNCACHEABLE else "none"
     }
     if entry:
-        state = "invalidated by a tag or an update" if not stands else "fresh" if entry.fresh_for > 0 else "stale"
+        state = "ended by a tag, a row or another entry" if not stands else "fresh" if entry.fresh_for > 0 else "stale"
         kind = "not found" if entry.raises else "loaded" if found.meta else "plain"
         if entry.data.startswith(REDIRECT):
             kind = f"one for each {' and '.join(Redirect.parse(entry.data).reads)}"
@@ -74,11 +77,27 @@ def _entry(parts: Parts, key: str) -> dict[str, Any]:
         facts["fresh for"] = "ever" if entry.fresh_for == math.inf else f"{max(entry.fresh_for, 0):.1f} s"
         if found.meta:
             facts["load took"] = f"{entry.cost * 1000:.0f} ms"
-        prefix = engine.resolver.tag_key("", "")[:-1]
-        tags = [name.removeprefix(prefix).removeprefix("tag:") for name in entry.stamps or () if name != REVISION]
-        facts["tags"] = ", ".join(tags) or "none"
+        facts |= _dependencies(parts, entry.stamps or ())
     if found.holder:
         facts["lease"] = f"held by {holder.decode() if holder else 'a load that began under a second ago'}"
     else:
         facts["lease"] = "none; a refresh has just failed" if found.lease == COOLING else "none"
     return facts
+
+
+def _dependencies(parts: Parts, stamps: Collection[str]) -> dict[str, str]:
+    prefix = parts.engine.resolver.tag_key("", "")[:-1]
+    tags = [
+        name.removeprefix(prefix).removeprefix("tag:")
+        for name in stamps
+        if name.startswith(prefix) and FAMILY not in name
+    ]
+    marks = [split(name)[1] for name in stamps if name.startswith(ROWS)]
+    rows = ["every table" if mark == ANY_TABLE else mark.rstrip("-") for mark in marks if not mark.endswith("!")]
+    entries = [shown_key(owner(name)) for name in stamps if name.startswith(DEPENDENTS)]
+    more = {"rows": _listed(rows), "made from": _listed(entries)}
+    return {"tags": ", ".join(tags) or "none", **{name: text for name, text in more.items() if text}}
+
+
+def _listed(names: Collection[str], most: int = 40) -> str:
+    return ", ".join(sorted(set(names))[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")

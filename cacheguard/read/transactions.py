@@ -27,6 +27,7 @@ class _Level:
     def __init__(self, savepoint: str) -> None:
         self.savepoint, self.has_changes = savepoint, False
         self.hidden: set[str] = set()
+        self.patterns: list[Callable[[str], object]] = []  # of further hidden keys
         self.keys: dict[Sender, set[str]] = defaultdict(set)
         self.actions: list[Action] = []
 
@@ -54,10 +55,16 @@ class Transaction:
         level.hidden.update(keys)
         level.has_changes = True
 
+    def hide_matching(self, matches: Callable[[str], object]) -> None:
+        self._levels[-1].patterns.append(matches)
+
     def hides(self, keys: Collection[str]) -> bool:
         if self._has_unsent() and any(key.startswith(STAMP) for key in keys):
             return True
-        return any(not level.hidden.isdisjoint(keys) for level in self._levels)
+        return any(
+            not level.hidden.isdisjoint(keys) or any(any(map(matches, keys)) for matches in level.patterns)
+            for level in self._levels
+        )
 
     def keys_for(self, sender: Sender) -> set[str]:
         """What is added here goes to `sender`, in one call, at the commit."""
@@ -102,6 +109,7 @@ class Transaction:
         for level in self._levels[index:]:
             outer.has_changes |= level.has_changes
             outer.hidden |= level.hidden
+            outer.patterns += level.patterns
             outer.actions += level.actions
             for sender, keys in level.keys.items():
                 outer.keys[sender] |= keys

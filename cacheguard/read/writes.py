@@ -16,7 +16,7 @@ from cacheguard.read.request import Request, Result
 from cacheguard.read.transactions import Action, Transaction
 from cacheguard.read.variants import for_user
 from cacheguard.runtime.io import IO, SYNC, run
-from cacheguard.stores.keys import dependents_key
+from cacheguard.stores.keys import DEPENDENTS, dependents_key, glob_regex, owner
 
 
 class Writer:
@@ -36,7 +36,10 @@ class Writer:
             each.after_commit(lambda io: self.drop_loaded(io, keys))
 
     def repeat_delete_matching(self, glob: str, accept: Callable[[str], object]) -> None:
+        matches = glob_regex(glob).fullmatch
         for each in transactions.current():
+            if each.has_changes:
+                each.hide_matching(lambda key: matches(owner(key) if key.startswith(DEPENDENTS) else key))
             each.after_commit(lambda io: self.drop_loaded_matching(io, glob, accept))
 
     async def drop_loaded(self, io: IO, keys: Sequence[str]) -> None:

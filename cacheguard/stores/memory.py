@@ -96,11 +96,10 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
     async def expire(self, io: IO, key: str, ms: int | None) -> bool:
         with self._lock:
             data, ttl, _ = self._find(key)
-            if data is None or (ms is None and ttl == -1):
-                return False
-            self._put(key, data, ms)
+            if changes := data is not None and not (ms is None and ttl == -1):
+                self._put(key, data or b"", ms)
             self._revoke(key)
-            return True
+            return changes
 
     async def ttl(self, io: IO, key: str) -> int:
         with self._lock:

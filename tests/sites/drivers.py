@@ -3,6 +3,7 @@
 A test's view takes a `Req` and returns text, a `Reply`, or one of the framework's own responses.
 """
 
+import contextlib
 import io
 from typing import NamedTuple
 
@@ -174,6 +175,7 @@ class DjangoSite(Site):
     cached_view = staticmethod(cacheguard_django.cached_view)
     cached = staticmethod(cacheguard_django.cached)
     host = "testserver"
+    context = contextlib.nullcontext
 
     def __init__(self, configure, **config):
         self.cache = configure(**config)
@@ -219,7 +221,7 @@ class FlaskSite(Site):
 
     def __init__(self, location, **config):
         self.app = flask_site.create_app(URL=location, **config)
-        self.guard = self.app.extensions["cacheguard"].guard
+        self.guard, self.context = self.app.extensions["cacheguard"].guard, self.app.app_context
 
     def route(self, path, name, view, decorate):
         def flask_view(**arguments):

@@ -1,5 +1,7 @@
 """The two stores give the same answers to the same operations."""
 
+import itertools
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from redis.crc import key_slot
 from cacheguard.runtime.io import SYNC, run
 from cacheguard.stores.entry import BARE
 from cacheguard.stores.keys import LEASE, companion_suffix, escape_glob, glob_regex, owner
+from cacheguard.stores.marks import space_of
 
 seeded = settings(derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 keys, tokens = st.sampled_from(["a", "b}"]), st.sampled_from([b"1" * 24, b"x" * 24])
@@ -51,6 +54,10 @@ operations = st.one_of(
         st.just(META),
     ),
     st.tuples(st.just("end"), keys, tokens, st.just("release")),
+    st.tuples(st.just("end"), keys, tokens, st.just("hand over"), data, st.just(900_000), st.just(META)),
+    st.tuples(st.just("drop_loaded"), st.lists(keys, min_size=1)),
+    st.tuples(st.just("loaded_keys"), st.sampled_from(["a*", "*"])),
+    st.tuples(st.just("depend"), st.dictionaries(keys, st.sampled_from([b"x", b"y"]), min_size=1), st.just(500_000)),
     st.tuples(st.just("renew"), keys, tokens, st.just(90_000)),
     st.tuples(st.just("admit"), st.just("~cg:slots"), st.sampled_from("xyz"), st.just(2), st.just(90_000)),
     st.tuples(st.just("leave"), st.just("~cg:slots"), st.sampled_from("xyz")),
@@ -70,7 +77,11 @@ def outcome(store, name, *args):
     if name == "read":
         holder = args[2] if result.granted else result.holder
         return result.data, result.meta, holder, result.granted, roughly(result.ttl), roughly(result.fence)
-    return {"admit": bool, "admitted": sorted, "ttl": roughly}.get(name, lambda same: same)(result)
+    if name == "depend":
+        return list(map(bool, result))
+    return {"admit": bool, "admitted": sorted, "loaded_keys": sorted, "ttl": roughly}.get(name, lambda same: same)(
+        result
+    )
 
 
 @settings(seeded, max_examples=300)
@@ -115,6 +126,25 @@ def test_a_stamp_stands_until_it_is_invalidated(guard):
     second = run(store.stamps(SYNC, tags, 100_000))
     assert second[0] not in first and second[1] == first[1]
     assert len(set(run(store.epochs(SYNC, tags)))) == 1
+
+
+def test_a_write_of_rows_is_logged_and_ends_its_stamps(guard, url):
+    store, space, marks = guard.engine.store, space_of("site"), ["t", "t!", "t.id=1", "t.id=2"]
+
+    def ended_by(*written):
+        before = run(store.stamp_rows(SYNC, space, marks, ["t"], 100_000))
+        run(store.invalidate(SYNC, [space + mark for mark in written]))
+        after = run(store.stamp_rows(SYNC, space, marks, ["t"], 100_000))
+        ended = [old != new for old, new in zip(before.stamps, after.stamps, strict=True)]
+        assert ended == [before.now < time <= after.now for time in after.written]
+        return list(itertools.compress(marks, ended))
+
+    first = run(store.follow(SYNC, space, [("t", "id")], 100_000))
+    assert ended_by("t", "t.id=1", "t?id") == ["t", "t.id=1"]
+    second = run(store.follow(SYNC, space, [("t", "id"), ("t", "sku")], 100_000))
+    assert second.tables == {"t": {"": first.now, "id": first.now, "sku": second.now}}
+    assert first.notice != second.notice or not url  # nothing is watched in the embedded store
+    assert (ended_by("t?id"), ended_by("t?id,sku")) == (["t!"], [])
 
 
 def test_a_filter_is_swapped_in_only_with_every_add(guard):

@@ -31,7 +31,7 @@ from cacheguard.stores.keys import (
     owner,
     route_of,
 )
-from cacheguard.stores.marks import ROWS, Followed, RowStamps, Tables
+from cacheguard.stores.marks import ROWS, Followed, RowStamps, Tables, stamp_key
 from cacheguard.stores.redis import scripts
 from cacheguard.stores.redis.backlog import Backlog, drop_loaded, erase, rows_script, watched_key, write_marks
 from cacheguard.stores.redis.client.connection import Command
@@ -202,6 +202,7 @@ class RedisStore(Store):
             await self._write_each(io, work, GUARDED_TIMEOUT, deletes=True)
         except BaseException as error:
             self.backlog.queue(keys, any_value=True)
+            self.router.forget(*map(stamp_key, keys))
             if not isinstance(error, redis.RedisError):
                 raise
             self._down(error, keys[0])

@@ -3,11 +3,12 @@ from flask import Flask
 from flask.cli import with_appcontext
 from sqlalchemy import create_engine, func, select
 
-from cacheguard_flask import dashboard_blueprint
+from cacheguard_flask import CacheGuard, dashboard_blueprint
 
 from . import settings, staff, views
-from .caching import cache
 from .models import Base, Product, Session
+
+cache = CacheGuard()
 
 
 def create_app():

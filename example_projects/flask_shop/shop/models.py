@@ -10,7 +10,7 @@ class Base(DeclarativeBase):
 
 class Product(Base):
     __tablename__ = "product"
-    # The filter's `newer` counts on ids that only rise.
+    # The filter finds other programs' rows by their rising ids.
     __table_args__ = {"sqlite_autoincrement": True}
 
     id: Mapped[int] = mapped_column(primary_key=True)

@@ -1,4 +1,4 @@
-"""Logging in, and editing products. The session events in caching.py keep the cache in step."""
+"""Logging in, and editing products."""
 
 import secrets
 
