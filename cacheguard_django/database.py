@@ -1,8 +1,8 @@
 """Django's database connections, as the core's."""
 
-import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from django.apps import apps
@@ -11,7 +11,7 @@ from django.core.signals import setting_changed
 from django.db import connections, router
 from django.db.models.signals import post_migrate
 
-from cacheguard.adapter import Connection, Follower, classify, reraise_interruption, table_name
+from cacheguard.adapter import Connection, Follower, Kind, Statement, classify, reraise_interruption, table_name
 
 from . import private
 from .shared import followers
@@ -48,7 +48,7 @@ class DjangoConnection(Connection):
 
     def entered_atomic(self) -> None:
         if self.commits_at_once():
-            self.end(committed=False)
+            self.end(False)
         else:
             self.begin().explicit = True
 
@@ -58,16 +58,16 @@ class DjangoConnection(Connection):
             return sql.decode(errors="replace")
         return sql.as_string(self._db.connection) if hasattr(sql, "as_string") else str(sql)
 
-    @contextlib.contextmanager
-    def around(self, method: str, *args: Any, **kwargs: Any) -> Iterator[None]:
-        """For a cursor's other ways of writing. A procedure or a script may change anything."""
-        tables: Sequence[str] | None = None
+    def calling(self, method: str, *args: Any, **kwargs: Any) -> AbstractContextManager[None]:
+        """For a cursor's other methods. A procedure or a script may change anything."""
+        statement = Statement(Kind.UNKNOWN)
         if method == "copy_from":
-            tables = [table_name(args[1] if len(args) > 1 else kwargs["table"])]
-        elif method.startswith("copy"):
-            tables = classify(self.text(args[0] if args else kwargs.get("statement", kwargs.get("sql")))).tables
-        with self.changing(tables):
-            yield
+            statement = Statement(Kind.WRITE, (table_name(args[1] if len(args) > 1 else kwargs["table"]),))
+        elif method == "copy_to":
+            statement = Statement(Kind.READ)
+        elif method.startswith(("copy", "stream")):
+            statement = classify(self.text(next(iter((*args, *kwargs.values())))))
+        return self.around(statement)
 
 
 def connection_of(db: Any) -> DjangoConnection:
@@ -87,7 +87,7 @@ def _is_written_in(alias: str, table: str) -> bool:
 
 
 def _migrated(using: str, **kwargs: object) -> None:
-    connection_of(connections[using]).end_everything()
+    connection_of(connections[using]).migrated()
 
 
 def _forget_routes(**kwargs: object) -> None:

@@ -24,7 +24,7 @@ from django_redis.cache import RedisCache
 from django_redis.compressors.identity import IdentityCompressor
 from django_redis.serializers.pickle import PickleSerializer
 
-from cacheguard.adapter import DESCRIBERS, Page, Replay, key_text
+from cacheguard.adapter import DESCRIBERS, BufferedCursor, Call, Page, key_text
 
 # Requests and responses
 
@@ -160,7 +160,7 @@ DESCRIBERS["django.utils.functional.Promise"] = _lazy_text
 
 # Database connections
 
-_DRIVERS_WRITES = {"copy", "copy_from", "copy_expert", "executescript"}
+_DRIVERS_METHODS = {"copy", "copy_from", "copy_to", "copy_expert", "executescript", "stream"}
 
 
 def is_in_test_case(db: Any) -> bool:
@@ -179,28 +179,32 @@ def follow_connections(connection_of: Callable[[Any], Any]) -> None:
     @_patches(CursorWrapper, "_execute", "_executemany")
     def execute(original: Any, patched: str, wrapper: Any, sql: Any, params: Any, *rest: object) -> object:
         db, ours = wrapper.db, connection_of(wrapper.db)
-        if type(wrapper.cursor) is Replay:
+        if type(wrapper.cursor) is BufferedCursor:
             wrapper.cursor = wrapper.cursor.cursor
         if db.needs_rollback or not ours.followers():
             return original(wrapper, sql, params, *rest)
         with db.wrap_database_errors:
-            result = ours.execute(
+            result = ours.execute(Call(
                 sql if type(sql) is str else ours.text(sql), params, patched == "_executemany", wrapper.cursor,
                 lambda given: original(wrapper, sql, given, *rest), functools.partial(setattr, wrapper, "cursor"),
-            )  # fmt: skip
-        return wrapper.cursor if result is not None and type(wrapper.cursor) is Replay else result
+            ))  # fmt: skip
+        return wrapper.cursor if result is not None and type(wrapper.cursor) is BufferedCursor else result
 
     def followed(wrapper: Any, name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> object:
-            with connection_of(wrapper.db).around(name, *args, **kwargs):
+            with connection_of(wrapper.db).calling(name, *args, **kwargs):
                 return method(*args, **kwargs)
 
         @contextlib.contextmanager
         def copy(*args: Any, **kwargs: Any) -> Iterator[object]:
-            with connection_of(wrapper.db).around(name, *args, **kwargs), method(*args, **kwargs) as copying:
+            with connection_of(wrapper.db).calling(name, *args, **kwargs), method(*args, **kwargs) as copying:
                 yield copying
 
-        return copy if name == "copy" else call
+        def stream(*args: Any, **kwargs: Any) -> Iterator[object]:
+            with connection_of(wrapper.db).calling(name, *args, **kwargs):
+                yield from method(*args, **kwargs)
+
+        return copy if name == "copy" else stream if name == "stream" else call
 
     def other_method(original: Any, patched: str, wrapper: Any, *args: Any, **kwargs: Any) -> object:
         return followed(wrapper, patched, functools.partial(original, wrapper))(*args, **kwargs)
@@ -209,31 +213,42 @@ def follow_connections(connection_of: Callable[[Any], Any]) -> None:
 
     @_patches(CursorWrapper, "__getattr__")
     def drivers_method(original: Any, patched: str, wrapper: Any, name: str) -> object:
-        return followed(wrapper, name, original(wrapper, name)) if name in _DRIVERS_WRITES else original(wrapper, name)
+        return followed(wrapper, name, original(wrapper, name)) if name in _DRIVERS_METHODS else original(wrapper, name)
 
     @_patches(BaseDatabaseWrapper, "_prepare_cursor")
     def prepare_cursor(original: Any, patched: str, db: Any, cursor: object) -> object:
         wrapper = original(db, cursor)
         if (kind := type(wrapper)) is not CursorWrapper and "cacheguard_patched" not in vars(kind):
             kind.cacheguard_patched = True  # PostgreSQL's debug cursor has some of the driver's methods itself
-            _patches(kind, *_DRIVERS_WRITES & vars(kind).keys())(other_method)
+            _patches(kind, *_DRIVERS_METHODS & vars(kind).keys())(other_method)
         return wrapper
 
-    @_patches(BaseDatabaseWrapper, "commit", "rollback", "close")
+    @_patches(BaseDatabaseWrapper, "chunked_cursor")
+    def chunked_cursor(original: Any, patched: str, db: Any) -> object:
+        connection_of(db).note_stream(cursor := original(db))
+        return cursor
+
+    @_patches(BaseDatabaseWrapper, "commit")
+    def commit(original: Any, patched: str, db: Any) -> None:
+        with contextlib.nullcontext() if db.in_atomic_block else connection_of(db).committing():  # there it is refused
+            original(db)
+
+    @_patches(BaseDatabaseWrapper, "rollback", "close")
     def end(original: Any, patched: str, db: Any) -> None:
-        is_refused = db.in_atomic_block and patched != "close"
+        ours, is_refused = connection_of(db), db.in_atomic_block and patched == "rollback"
+        has_ended = db.connection is not None and db.autocommit and not ours.in_transaction()  # on the driver's own
         try:
             original(db)
         finally:
             if not is_refused:
-                connection_of(db).end(committed=patched == "commit")
+                ours.end(None if has_ended else False)
 
     @_patches(BaseDatabaseWrapper, "set_autocommit")
     def set_autocommit(original: Any, patched: str, db: Any, autocommit: bool, *args: object, **kwargs: object) -> None:
         was_off = not db.autocommit
         original(db, autocommit, *args, **kwargs)
         if autocommit and was_off:  # SQLite and MySQL then commit
-            connection_of(db).end(committed=True)
+            connection_of(db).end(True)
 
     @_patches(Atomic, "__enter__")
     def enter(original: Any, patched: str, atomic: Any) -> None:

@@ -1,13 +1,14 @@
 """SQLAlchemy's connections, as the core's."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine, event
 
-from cacheguard.adapter import IO, Connection, Follower, Kind, Replay, classify
+from cacheguard.adapter import IO, Call, Connection, Follower, Kind, classify
 
 from . import private
 
@@ -31,9 +32,11 @@ class AlchemyConnection(Connection):
         return self._connection.connection.cursor()
 
     def driver(self) -> Any:
-        return self._connection.connection.driver_connection
+        return None if self._connection.invalidated else self._connection.connection.driver_connection
 
     def autocommits(self) -> bool:
+        if self._connection.invalidated:
+            return True
         raw = self._connection.connection.dbapi_connection
         if self.vendor == "sqlite":
             mode = getattr(raw, "autocommit", None)
@@ -66,45 +69,34 @@ def _address(engine: Engine) -> object:
     return url.host, url.port, url.database, url.query.get("host"), url.query.get("port")
 
 
-def _execute(cursor: Any, sql: str, params: Any, many: bool, context: Any, run: Callable[[Any], None]) -> bool:
-    if context is None or not AlchemyConnection.all_followers():
-        return False
-    connection = connection_of(context.root_connection)
-
-    def replace(replay: Replay) -> None:
-        private.replace_cursor(context, replay)
-
-    connection.execute(sql, params, many, cursor, run, replace)
-    if classify(sql).kind is Kind.WRITE:
-        connection.written.add(connection.address)
-    return True
-
-
 def install(
     followers: Callable[[], Sequence[Follower]], primaries: Callable[[], Sequence[Callable[[], Iterable[Engine]]]]
 ) -> None:
     AlchemyConnection.all_followers, AlchemyConnection.all_primaries = followers, primaries
+    for name in ("do_execute", "do_executemany", "do_execute_no_params"):
+        _intercept(name)
+    private.around_transactions(lambda connection: vars(connection).get("cacheguard"))
 
-    @event.listens_for(Engine, "do_execute")
-    def execute(cursor: Any, sql: str, params: Any, context: Any) -> bool:
-        return _execute(
-            cursor, sql, params, False, context, lambda each: context.dialect.do_execute(cursor, sql, each, context)
-        )
 
-    @event.listens_for(Engine, "do_executemany")
-    def execute_many(cursor: Any, sql: str, params: Any, context: Any) -> bool:
-        return _execute(
-            cursor, sql, params, True, context, lambda each: context.dialect.do_executemany(cursor, sql, each, context)
-        )
+def _intercept(name: str) -> None:
+    def listener(cursor: Any, sql: str, *rest: Any) -> bool:
+        *given, context = rest
+        if context is None or not AlchemyConnection.all_followers():
+            return False
 
-    @event.listens_for(Engine, "do_execute_no_params")
-    def execute_plain(cursor: Any, sql: str, context: Any) -> bool:
-        return _execute(
-            cursor, sql, None, False, context, lambda _: context.dialect.do_execute_no_params(cursor, sql, context)
-        )
+        def run(params: Any) -> None:
+            """Our answer stops the event, so the other listeners are called from here."""
+            arguments = (cursor, sql, *([params] if given else []), context)
+            others = [each for each in getattr(context.dialect.dispatch, name) if each is not listener]
+            if not any(each(*arguments) for each in others):
+                getattr(context.dialect, name)(*arguments)
 
-    def ended(connection: Any, committed: bool) -> None:
-        if ours := vars(connection).get("cacheguard"):
-            ours.end(committed)
+        connection, replace = connection_of(context.root_connection), functools.partial(private.replace_cursor, context)
+        connection.execute(Call(sql, given[0] if given else None, name == "do_executemany", cursor, run, replace))
+        if context.execution_options.get("stream_results") or context.execution_options.get("yield_per"):
+            connection.note_stream(cursor)
+        if classify(sql).kind is Kind.WRITE:
+            connection.written.add(connection.address)
+        return True
 
-    private.after_transactions(ended)
+    event.listen(Engine, name, listener, insert=True)

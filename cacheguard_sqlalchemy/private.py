@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import PassiveFlag, Session, attributes
 from sqlalchemy.util import concurrency
 
-from cacheguard.adapter import ASYNC, IO, SYNC, Replay, holding, run
+from cacheguard.adapter import ASYNC, IO, SYNC, BufferedCursor, holding, run
 
 T = TypeVar("T")
 
@@ -35,37 +35,41 @@ def has_unsent(reference: Callable[[], Session | None]) -> bool:
     return (session := reference()) is not None and not session._is_clean()
 
 
-def replace_cursor(context: Any, replay: Replay) -> None:
+def replace_cursor(context: Any, buffered: BufferedCursor) -> None:
     """A batch of inserts goes on with the real cursor, and asks the context for each statement's rows."""
     if context.execute_style.name != "INSERTMANYVALUES":
-        context.cursor = replay
+        context.cursor = buffered
         return
 
     def rows_once(cursor: object) -> list[Any]:
         del context.fetchall_for_returning
-        return replay.fetchall()
+        return buffered.fetchall()
 
     context.fetchall_for_returning = rows_once
 
 
-def after_transactions(ended: Callable[[Any, bool], None]) -> None:
+def around_transactions(ours: Callable[[Any], Any]) -> None:
     """The events `commit` and `rollback` come before the database has been asked."""
 
-    def patch(name: str, committed: bool) -> None:
+    def patch(name: str) -> None:
         original = getattr(Connection, name)
 
         @functools.wraps(original)
         def end(connection: Any, *args: object) -> None:
+            if not (followed := ours(connection)):
+                return original(connection, *args)
+            if "commit" in name:
+                with followed.committing():
+                    return original(connection, *args)
             try:
-                original(connection, *args)
+                return original(connection, *args)
             finally:
-                ended(connection, committed)
+                followed.end(False)
 
         setattr(Connection, name, end)
 
-    for kind in ("impl", "twophase_impl"):
-        patch(f"_commit_{kind}", True)
-        patch(f"_rollback_{kind}", False)
+    for name in ("_commit_impl", "_commit_twophase_impl", "_rollback_impl", "_rollback_twophase_impl"):
+        patch(name)
 
 
 def watch_identity_maps(looked_up: Callable[[Any, object, object], None]) -> None:

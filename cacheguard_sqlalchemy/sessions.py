@@ -74,6 +74,8 @@ def _note_object(state: Any, since: float) -> list[Any]:
     if state.modified:
         note_unshared()
     rows = [(table_name(table.name), key) for table in mapper.tables]
+    if not all(isinstance(column, sqlalchemy.Column) for column in mapper.columns):
+        rows.append(("", None))  # an expression, which may read any table
     ours.note_held([*rows, *((table_name(table.name), None) for table in tables)], since)
     return related
 
@@ -81,7 +83,9 @@ def _note_object(state: Any, since: float) -> list[Any]:
 def install(sources: Sources) -> None:
     @event.listens_for(Session, "after_transaction_create")
     def began(session: Session, transaction: Any) -> None:
-        if transaction.parent is None and sources():
+        if transaction.nested and (ours := _ours(session)):
+            ours.savepoint(str(id(transaction)))
+        elif transaction.parent is None and sources():
             # For an invalidation that comes between a change to an object and the session's first statement.
             vars(transaction)["cacheguard"] = ours = Transaction(
                 functools.partial(private.has_unsent, weakref.ref(session))
@@ -96,9 +100,15 @@ def install(sources: Sources) -> None:
     def committed(session: Session) -> None:
         if not session.in_nested_transaction():
             _end(session.get_transaction(), True)
+        elif ours := _ours(session):
+            ours.release(str(id(nested := session.get_nested_transaction())))
+            vars(nested)["cacheguard_released"] = True
 
     @event.listens_for(Session, "after_transaction_end")
     def ended(session: Session, transaction: Any) -> None:
+        if transaction.nested and "cacheguard_released" not in vars(transaction) and (ours := _ours(session)):
+            ours.roll_back_to(str(id(transaction)))
+            ours.release(str(id(transaction)))
         _end(transaction, False)
 
     @event.listens_for(Mapper, "unpickle", raw=True)
@@ -125,6 +135,10 @@ def install(sources: Sources) -> None:
 
     private.watch_identity_maps(_looked_up)
     private.lend_sessions(lend_session)
+
+
+def _ours(session: Session) -> Transaction | None:
+    return getattr(session.get_transaction(), "cacheguard", None)
 
 
 def _end(transaction: Any, committed: bool) -> None:

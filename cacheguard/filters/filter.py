@@ -20,7 +20,7 @@ from cacheguard.filters.bloom import Bloom, canonical
 from cacheguard.filters.build import build
 from cacheguard.read.engine import Engine
 from cacheguard.read.stamps import has_changed, provisional
-from cacheguard.read.transactions import uncommitted
+from cacheguard.read.transactions import hidden, joined, uncommitted
 from cacheguard.read.watchdog import FleetSlot
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import ASYNC, IO, SYNC, run
@@ -170,7 +170,7 @@ class Filter(PerProcess):
         rising = self._newer and text.isdecimal() and int(text) > copy.header["highest"]
         if rising and await self._afford(io, "catch-up", _CATCH_UP):
             return await self._catch_up(io, copy.header["highest"], text)
-        return False
+        return bool(joined.get()) and hidden((self.key,))  # our transaction has rows that it has yet to hear of
 
     async def may_check(self, io: IO) -> bool:
         """Whether a denial may go to the source all the same, to find rows that arrived behind our back."""

@@ -5,8 +5,10 @@ What counts is what the view read. A page is served only to requests that agree 
 """
 
 import contextlib
+import datetime
 import functools
 import inspect
+import re
 from collections.abc import Callable, Container, Iterator, Mapping
 from typing import Any
 
@@ -20,6 +22,7 @@ _COVERED = frozenset({
 })  # fmt: skip
 VISITOR = frozenset({"user", "session", "messages", "permissions"})
 _SCALARS = (str, int, float, bytes, type(None))
+_CHANGES_ALL_THE_TIME = re.compile("last|seen|updated|modified").search
 
 
 class Recorder:
@@ -85,15 +88,38 @@ def environ_name(header: str) -> str:
 
 
 def fingerprint(thing: Any) -> str:
-    """Who it is and what its simple fields hold, so that a changed role or flag is another visitor."""
-    fields = getattr(thing, "__dict__", None)
-    if fields is None or getattr(thing, "is_anonymous", None) is True:
+    """Who it is and what its fields hold, so that a changed role or flag is another visitor.
+
+    Related rows count if they are loaded already, since a load would use them without a query that we could follow.
+    """
+    if not hasattr(thing, "__dict__") or getattr(thing, "is_anonymous", None) is True:
         return key_text(thing)
     identity = f"{thing.__class__.__qualname__} {thing.get_id()}" if hasattr(thing, "get_id") else key_text(thing)
-    simple = sorted(
-        (name, repr(value)) for name, value in fields.items() if isinstance(value, _SCALARS) and name[0] != "_"
-    )
-    return digest(f"{identity} {simple}")
+    rows, seen, texts = [thing], {id(thing)}, []
+    for row in rows:
+        for name, value in sorted(_loaded_fields(row).items()):
+            related = [each for each in (value if isinstance(value, list | set) else [value]) if _is_row(each)]
+            rows += [each for each in related if id(each) not in seen]
+            seen.update(map(id, related))
+            if isinstance(value, _SCALARS):
+                texts.append(f"{name}={value!r}")
+            elif not (isinstance(value, datetime.datetime) and _CHANGES_ALL_THE_TIME(name)):
+                with contextlib.suppress(TypeError):
+                    texts.append(f"{name}={key_text(value)}")
+    return digest(f"{identity} {sorted(texts)}")
+
+
+def _is_row(thing: object) -> bool:
+    return hasattr(type(thing), "_meta") and hasattr(type(thing), "pk") or hasattr(type(thing), "__mapper__")
+
+
+def _loaded_fields(row: Any) -> dict[str, Any]:
+    own = vars(row)
+    fields = {name: value for name, value in own.items() if name[0] != "_"}
+    if "_state" in own:  # Django keeps related rows apart
+        fields |= getattr(own["_state"], "fields_cache", {})
+        fields |= {name: list(rows) for name, rows in own.get("_prefetched_objects_cache", {}).items()}
+    return fields
 
 
 class Watched:
@@ -210,7 +236,7 @@ def attribute_text(target: Any, name: str) -> str:
     if name == "__dict__":
         raise TypeError("all attributes at once cannot be compared")
     if name in own:
-        return key_text(own[name])
+        return fingerprint(own[name]) if _is_row(own[name]) else key_text(own[name])
     if not _is_settable(inspect.getattr_static(type(target), name, None)):
         return "absent"
     try:

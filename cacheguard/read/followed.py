@@ -19,7 +19,7 @@ from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.runtime.process import PerProcess, at_exit, check_fork
 from cacheguard.runtime.threads import Ticker
 from cacheguard.stores.base import Store
-from cacheguard.stores.marks import ANY_TABLE, EVERYTHING, Tables, notice_key, space_of
+from cacheguard.stores.marks import ANY_TABLE, EVERYTHING, Tables, deletion, notice_key, space_of, unnamed
 from cacheguard.stores.watch import Watch
 
 _ASK_AGAIN, _ASK_AGAIN_UNWATCHED = 60.0, 1.0  # seconds
@@ -101,7 +101,7 @@ class FollowedTables(PerProcess):
 
     def keys_of_table(self, table: str) -> list[str]:
         """What ends every entry that has read the table."""
-        return [self.space + mark for mark in (table, f"{table}!", f"{table}-", ANY_TABLE)]
+        return [self.space + mark for mark in (table, unnamed(table), deletion(table), ANY_TABLE)]
 
     def close(self) -> None:
         self._ticker.stop()

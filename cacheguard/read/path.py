@@ -465,7 +465,8 @@ class Read:
             note_unstored(self.request.key, 0)
 
     async def _unshared(self, lease: Lease, value: object, raises: bool) -> Result:
-        await self.reader.leases.end(self.io, lease, "release")
+        """Waiters that are in transactions too will likely fare the same, so they are told not to queue."""
+        await self.reader.leases.end(self.io, lease, "uncacheable")
         self._pass_up(None, 0)
         return Result(value, "miss", raises, in_outage=self.in_outage)
 

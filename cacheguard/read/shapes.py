@@ -19,7 +19,7 @@ class _Finder(pickle.Pickler):
         self.classes: set[type] = set()
 
     def reducer_override(self, thing: object) -> Any:
-        self.classes.add(type(thing))
+        self.classes.add(thing if isinstance(thing, type) else type(thing))
         return NotImplemented
 
 
@@ -57,7 +57,11 @@ def _current(shape: str) -> str:
 
 @functools.lru_cache(4096)
 def _shape(kind: Any) -> str:
-    if kind.__module__.partition(".")[0] in sys.stdlib_module_names or not (fields := _fields(kind)):
+    try:
+        if kind.__module__.partition(".")[0] in sys.stdlib_module_names or not (fields := _fields(kind)):
+            return ""
+    except Exception as error:  # a class that is written in C can have anything under those names
+        reraise_interruption(error)
         return ""
     name = f"{kind.__module__}:{kind.__qualname__}"
     return "" if set(name) & set(" ,;=") else f"{name}={digest(repr(fields))[:8]}"

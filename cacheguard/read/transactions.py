@@ -38,6 +38,9 @@ class Transaction:
         self.explicit = False  # the site began it in order to write. SQLAlchemy begins one for every read
         self.is_open, self.committed = True, False
         self.undos = 0  # how often changes were rolled back
+        self.early: dict[Callable[[IO, list[object]], Awaitable[object]], list[object]] = defaultdict(
+            list
+        )  # see `prepare`
         self.at_end: list[Callable[[], object]] = []
         self._levels = [_Level("")]
 
@@ -86,17 +89,25 @@ class Transaction:
         if index:
             self._levels[index:] = [_Level(name)]
 
-    async def end(self, io: IO, committed: bool) -> None:
-        """It never raises for a failure of ours: the site's write has happened."""
+    async def prepare(self, io: IO) -> None:
+        """Just before the commit, each sender in `early` gets its list."""
+        while self.early:
+            sender, items = self.early.popitem()
+            await _logging_failure(sender(io, items))
+
+    async def end(self, io: IO, committed: bool | None) -> None:
+        """None: it may have gone either way. It never raises for a failure of ours: the site's write has happened."""
         self._merge(1)
-        level, self.is_open, self.committed = self._levels[0], False, committed
+        level, self.is_open, self.committed = self._levels[0], False, bool(committed)
         self._levels = [_Level("")]
         current()
         try:
-            for sender, keys in level.keys.items() if committed else ():
-                await _logging_failure(sender(io, keys))
-            for action in level.actions if committed else ():
-                await _logging_failure(action(io))
+            if committed is not False:
+                await self.prepare(io)
+                for sender, keys in level.keys.items():
+                    await _logging_failure(sender(io, keys))
+                for action in level.actions:
+                    await _logging_failure(action(io))
         finally:
             for callback in self.at_end:
                 await _logging_failure(io.blocking(callback))

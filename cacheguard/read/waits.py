@@ -8,6 +8,7 @@ from time import monotonic
 
 from cacheguard.config.policy import LEASE_SECONDS
 from cacheguard.errors import Unavailable
+from cacheguard.read import transactions
 from cacheguard.read.encoding import copy_exception
 from cacheguard.read.flights import Caller, Flight, FlightResult, Flights
 from cacheguard.read.leases import Leases, holding
@@ -37,7 +38,9 @@ async def instead_of_waiting(io: IO, leases: Leases, caller: Caller, found: Foun
         return Next.LOAD_BESIDE  # on this thread's event loop, or below our signal handler
     if holder[:1] == CLAIM and request.purpose != "claim" and monotonic() >= caller.began + CLAIM_PATIENCE:
         return Next.OUST
-    return Next.LOAD_BESIDE if found.meta == UNCACHEABLE and request.load.may_be_unshared else None
+    if found.meta == UNCACHEABLE and (request.load.may_be_unshared or transactions.current()):
+        return Next.LOAD_BESIDE
+    return None
 
 
 async def wait_for(io: IO, flights: Flights, caller: Caller, found: Found) -> Found | Exception | Next:

@@ -61,7 +61,17 @@ class Writer:
             return await self.put_now(io, request, value)
         # Now, so that an error is the caller's, and later changes to the value are not stored.
         _, value = encode(request.source, value)
-        _hold_back(writing, [request.key], lambda io: self.put_now(io, request, value))
+        reached: list[object] = []
+
+        async def at_commit(io: IO) -> None:
+            """Only the last of the caller's transactions stores it, and only if none has undone it."""
+            reached.append(None)
+            if len(reached) == len(writing) and all(each.committed for each in writing):
+                await self.put_now(io, request, value)
+            else:
+                await self.invalidate_now(io, [request.key])
+
+        _hold_back(writing, [request.key], at_commit)
         await self.invalidate_now(io, [request.key])
         return True
 

@@ -5,15 +5,17 @@ import re
 import unicodedata
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
 from time import monotonic
 from typing import Any, NamedTuple
 
+from cacheguard.rows.functions import NOT_BUILT_IN, Functions, Query
 from cacheguard.rows.statements import table_name, written_tables
 from cacheguard.stores.keys import digest
+from cacheguard.stores.marks import deletion, table_of
 
-Ask = Callable[[str], Sequence[Sequence[Any]]]
+_MAX_SOURCES = 200  # a table that more writes can change, as one with so many partitions, depends on every table
 PRIMARY, UNIQUE, FOREIGN = range(3)  # in the order of how few rows a value usually has
 
 
@@ -50,74 +52,92 @@ class Table:
         self.primary: str | None = None  # if that is one column
         self.has_rowid = False  # SQLite's `lastrowid` is its primary key
         self.is_plain = True  # not a view or the like, which shows rows from elsewhere
-        self.fed_by: set[str] = set()  # marks of the writes that the database passes on to this table
+        self.sources: set[str] = set()  # marks of the writes that a cascade, trigger or rule passes on to this table
+        self.parents: set[str] = set()  # a partition or an heir, and its parent, show each other's rows
+        self.children: set[str] = set()
 
 
 class Catalog:
     """That of a database which we cannot ask is empty, so its queries depend on every table."""
 
-    def __init__(self, vendor: str, ask: Ask) -> None:
+    def __init__(self, vendor: str, query: Query) -> None:
         self.read_at = monotonic()
         self.tables: dict[str, Table] = defaultdict(Table)
-        self.reading_functions: set[str] = set()
-        self.writing_functions: set[str] = set()
+        self.functions = Functions(vendor, query)
         if vendor == "sqlite":
-            self._read_sqlite(ask)
+            self._read_sqlite(query)
         elif vendor == "postgresql":
-            self._read_postgresql(ask)
+            self._read_postgresql(query)
         self.tables = dict(self.tables)
-        self._pass_on_feeds()
-        self.passing_on = {mark for table in self.tables.values() for mark in table.fed_by}
+        self.passing_on = {mark for table in self.tables.values() for mark in table.sources}
+        self._changed_by: dict[str, set[str]] = {}
+
+    def can_follow(self, name: str) -> bool:
+        return self.tables[name].is_plain and len(self.changed_by(name)) <= _MAX_SOURCES
+
+    def changed_by(self, name: str) -> set[str]:
+        """The marks of the writes to other tables that can change this one, at any remove."""
+        if name not in self._changed_by:
+            marks, seen, waiting = self._relatives(name), set[str](), [name]
+            while waiting:
+                for table in {(each := waiting.pop()), *self._relatives(each)} - seen:
+                    seen.add(table)
+                    for mark in self.tables[table].sources - marks if table in self.tables else ():
+                        source = table_of(mark)
+                        marks |= {mark, *(other + mark[len(source) :] for other in self._relatives(source))}
+                        waiting.append(source)
+            self._changed_by[name] = marks
+        return self._changed_by[name]
+
+    def _relatives(self, name: str) -> set[str]:
+        found: set[str] = set()
+        for way in ("parents", "children"):
+            waiting = [name]
+            while waiting:
+                new: set[str] = getattr(self.tables.get(waiting.pop()), way, set()) - found
+                waiting += new
+                found |= new
+        return found
 
     def _table(self, name: str) -> Table:
         return self.tables[_plain_name(name)]
 
-    def _read_sqlite(self, ask: Ask) -> None:
-        things = ask("SELECT type, name, tbl_name, lower(coalesce(sql, '')) FROM sqlite_master WHERE type != 'index'")
-        self._add_keys((table, column, _sqlite_kind(kind), rank) for table, column, kind, rank in ask(_SQLITE_KEYS))
-        for table, column, kind in ask(_SQLITE_ROWIDS):
+    def _read_sqlite(self, query: Query) -> None:
+        things = query("SELECT type, name, tbl_name, lower(coalesce(sql, '')) FROM sqlite_master WHERE type != 'index'")
+        self._add_keys((table, column, _sqlite_kind(kind), rank) for table, column, kind, rank in query(_SQLITE_KEYS))
+        for table, column, kind in query(_SQLITE_ROWIDS):
             self._table(table).has_rowid = kind.lower() == "integer" and self._table(table).primary == column.lower()
-        self._add_foreign_keys(ask(_SQLITE_CASCADES))
+        self._add_foreign_keys(query(_SQLITE_CASCADES))
         for kind, name, _, sql in things:
             if kind != "trigger":
                 table = self._table(name)
                 table.is_plain = kind == "table" and not re.match(r"create\s+virtual", sql)
                 table.has_rowid &= not re.search(r"without\s+rowid", sql)
                 if re.search(r"on\s+conflict\s+replace", sql):  # any write may delete other rows
-                    table.fed_by.add(_plain_name(name))
+                    table.sources.add(_plain_name(name))
         for kind, _, source, sql in things:
             if kind == "trigger":
                 self._feed(source, written_tables(sql))
 
-    def _read_postgresql(self, ask: Ask) -> None:
-        self._add_keys(ask(_POSTGRESQL_KEYS))
-        self._add_foreign_keys(ask(_POSTGRESQL_CASCADES))
-        relations = ask(_POSTGRESQL_TABLES)
-        for name, is_plain, _, _ in relations:
+    def _read_postgresql(self, query: Query) -> None:
+        """None of these queries locks a table of the site's."""
+        self._add_keys(query(_POSTGRESQL_KEYS))
+        self._add_foreign_keys(query(_POSTGRESQL_CASCADES))
+        for name, is_plain, parent in query(_POSTGRESQL_TABLES):
             self._table(name).is_plain &= is_plain
-        for name, _, relative, view in relations:
-            self._feed(name, _words(view or "") & self.tables.keys())
-            if relative:  # a partition or an heir, and its parent, show each other's rows
-                self._feed(name, [_plain_name(relative)])
-                self._feed(relative, [_plain_name(name)])
-        bodies: dict[str, str] = defaultdict(str)
-        volatile = set()
-        for name, volatility, body in ask(_POSTGRESQL_FUNCTIONS):
-            bodies[name.lower()] += body.lower()
-            volatile |= {name.lower()} if volatility == "v" else set()
-        self.reading_functions = set(bodies)
-        self.writing_functions = {name for name in volatile if self._written_by(_with_callees(name, bodies))}
-        for source, definition, function in ask(_POSTGRESQL_TRIGGERS):
-            text = _with_callees(function.lower(), bodies) if function else definition.lower()
-            self._feed(source, self._written_by(text))
+            if parent:
+                self._table(name).parents.add(_plain_name(parent))
+                self._table(parent).children.add(_plain_name(name))
+        for source, target in query(_POSTGRESQL_RULES):
+            self._feed(source, [_plain_name(target)])
+        for source, function in query(_POSTGRESQL_TRIGGERS):
+            text, written = self.functions.source(function), self.functions.writes_of(function)
+            self._feed(source, self.tables if written is None else written)
             table = self._table(source)
             assigned = re.findall(r'(?:\bnew(?:\."?(\w+)"?)?\s*:?=|\binto\s+(?:strict\s+)?new\b)', text)
             for column in list(table.keys) if "" in assigned else assigned:  # the writer cannot know such a value
                 table.keys.pop(column, None)
                 table.primary = None if table.primary == column else table.primary
-
-    def _written_by(self, body: str) -> set[str]:
-        return set(self.tables) if _words(body) & {"execute", "truncate"} else written_tables(body)
 
     def _add_keys(self, rows: Iterable[Sequence[Any]]) -> None:
         """Tables of one name in several schemas count as one, with the keys that they do not disagree on."""
@@ -137,36 +157,16 @@ class Catalog:
         for table, referenced, column, on_update in rows:
             # A write that changes a primary key counts as a delete too.
             any_write = on_update and (column or "").lower() not in ("", self._table(referenced).primary)
-            self._table(table).fed_by.add(_plain_name(referenced) + ("" if any_write else "-"))
+            self._table(table).sources.add(_plain_name(referenced) if any_write else deletion(_plain_name(referenced)))
 
     def _feed(self, source: str, targets: Iterable[str]) -> None:
         for target in list(targets):
             if target in self.tables:
-                self.tables[target].fed_by.add(_plain_name(source))
-
-    def _pass_on_feeds(self) -> None:
-        for table in self.tables.values():
-            waiting = list(table.fed_by)
-            while waiting:
-                if source := self.tables.get(waiting.pop().rstrip("-")):
-                    waiting += (new := source.fed_by - table.fed_by)
-                    table.fed_by |= new
+                self.tables[target].sources.add(_plain_name(source))
 
 
 def _plain_name(name: str) -> str:
     return table_name('"' + name.replace('"', "_") + '"')
-
-
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.lower()))
-
-
-def _with_callees(function: str, bodies: Mapping[str, str]) -> str:
-    names, waiting = {function}, [function]
-    while waiting:
-        waiting += (new := _words(bodies.get(waiting.pop(), "")) & bodies.keys() - names)
-        names |= new
-    return " ".join(bodies.get(name, "") for name in names)
 
 
 def _sqlite_kind(declared: str) -> str:
@@ -189,12 +189,10 @@ FROM {_SQLITE_TABLES}, pragma_foreign_key_list(t.name) f
 WHERE f.on_update NOT IN ('NO ACTION', 'RESTRICT') OR f.on_delete NOT IN ('NO ACTION', 'RESTRICT')
 """
 
-_USERS = "NOT IN ('pg_catalog'::regnamespace, 'information_schema'::regnamespace)"
 _POSTGRESQL_TABLES = f"""
-SELECT DISTINCT c.relname::text, c.relkind IN ('r', 'p') AND NOT c.relrowsecurity, parent.relname::text,
-    CASE c.relkind WHEN 'v' THEN pg_get_viewdef(c.oid) END
+SELECT DISTINCT c.relname::text, c.relkind IN ('r', 'p') AND NOT c.relrowsecurity, parent.relname::text
 FROM pg_class c LEFT JOIN pg_inherits i ON i.inhrelid = c.oid LEFT JOIN pg_class parent ON parent.oid = i.inhparent
-WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relnamespace {_USERS}
+WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relnamespace {NOT_BUILT_IN}
 """
 # A table has no keys for us unless we may lock its rows, to see their values before a write.
 _POSTGRESQL_KEYS = f"""
@@ -211,7 +209,7 @@ FROM (
 ) k
 JOIN pg_class c ON c.oid = k.rel JOIN pg_attribute a ON a.attrelid = k.rel AND a.attnum = k.number
 JOIN pg_type y ON y.oid = a.atttypid LEFT JOIN pg_collation l ON l.oid = a.attcollation
-WHERE c.relkind IN ('r', 'p') AND c.relnamespace {_USERS}
+WHERE c.relkind IN ('r', 'p') AND c.relnamespace {NOT_BUILT_IN}
 """
 _POSTGRESQL_CASCADES = """
 SELECT DISTINCT c.relname::text, r.relname::text, a.attname::text, k.confupdtype NOT IN ('a', 'r')
@@ -219,15 +217,14 @@ FROM pg_constraint k JOIN pg_class c ON c.oid = k.conrelid JOIN pg_class r ON r.
 JOIN pg_attribute a ON a.attrelid = r.oid AND a.attnum = ANY(k.confkey)
 WHERE k.contype = 'f' AND (k.confupdtype NOT IN ('a', 'r') OR k.confdeltype NOT IN ('a', 'r'))
 """
-_POSTGRESQL_FUNCTIONS = f"""
-SELECT DISTINCT p.proname::text, p.provolatile::text, pg_get_functiondef(p.oid)
-FROM pg_proc p JOIN pg_language l ON l.oid = p.prolang
-WHERE p.prokind IN ('f', 'p') AND p.provolatile != 'i' AND l.lanname NOT IN ('c', 'internal')
-    AND p.pronamespace {_USERS}
-"""
-_POSTGRESQL_TRIGGERS = f"""
-SELECT c.relname::text, '', p.proname::text
+_POSTGRESQL_TRIGGERS = """
+SELECT DISTINCT c.relname::text, lower(p.proname)
 FROM pg_trigger t JOIN pg_class c ON c.oid = t.tgrelid JOIN pg_proc p ON p.oid = t.tgfoid WHERE NOT t.tgisinternal
-UNION SELECT c.relname::text, pg_get_ruledef(r.oid), '' FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class
-WHERE r.rulename != '_RETURN' AND c.relnamespace {_USERS}
+"""
+# A view has a rule too, and a write to it goes to the tables that this names.
+_POSTGRESQL_RULES = f"""
+SELECT DISTINCT c.relname::text, t.relname::text
+FROM pg_rewrite r JOIN pg_class c ON c.oid = r.ev_class
+JOIN pg_depend d ON (d.classid, d.objid, d.refclassid) = ('pg_rewrite'::regclass, r.oid, 'pg_class'::regclass)
+JOIN pg_class t ON t.oid = d.refobjid WHERE c.relkind != 'm' AND c.relnamespace {NOT_BUILT_IN}
 """

@@ -1,20 +1,26 @@
-"""Runs a write, and finds out which values its rows had and have in the columns that somebody follows.
+"""Finds out which values a write's rows had and have, in the columns that somebody follows.
 
-The statement itself usually says. Where it does not, the rows are read: before the write, under the lock that the write
-will take anyway, and after it for values that the database has computed.
+    what the statement says            its WHERE pins, and the values that it assigns
+    old values that the write removes  are read before it, if that takes the very locks that the write will take
+    all others                         are read after it
+
+A column that none of these names makes the write count as one to the whole table. So does an upsert.
 """
 
-import importlib
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from cacheguard.rows.catalog import Catalog, Key, Table
+from cacheguard.rows.catalog import Catalog, Table
+from cacheguard.rows.cursors import Call, Row
 from cacheguard.rows.database import Database, log
-from cacheguard.rows.placeholders import Params
+from cacheguard.rows.parsed import Given, parse_write
 from cacheguard.rows.statements import Statement
 from cacheguard.runtime.interruptions import reraise_interruption
 
 Values = dict[str, list[Any]]  # by column. One that is absent is unknown
+
+_SKIPS_ROWS = re.compile(r"\b(?:ignore|nothing)\b", re.I)
 
 
 class Change(NamedTuple):
@@ -26,124 +32,120 @@ class Change(NamedTuple):
     adds: bool = True
 
 
-class Wanted(NamedTuple):
-    columns: Mapping[str, str]  # in lower case, and as the database spells them
+class Columns(NamedTuple):
+    """Those of one table whose values a write should name."""
+
+    names: Mapping[str, str]  # in lower case, and as the database spells them
     counter: str | None = None  # the column that the database numbers, if a model says so
 
 
-def pins() -> Any:
-    return importlib.import_module("cacheguard.rows.pins")
-
-
 class Observation:
-    """Call `before`, run the write, and call `after`."""
+    """Of a plain INSERT, UPDATE or DELETE. Call `before` if it must read first, run the write, and call `after`."""
 
-    def __init__(
-        self, database: Database, catalog: Catalog, statement: Statement, sql: str, each: Sequence[Params | None],
-        wanted: Wanted,
-    ) -> None:  # fmt: skip
-        self._database, self._statement, self._wanted, self._many = database, statement, wanted, len(each) != 1
+    def __init__(self, database: Database, catalog: Catalog, statement: Statement, call: Call, columns: Columns):
+        self._database, self._statement, self._call, self._columns = database, statement, call, columns
         self._table = catalog.tables.get(statement.tables[0]) or Table()
-        self._may_have_triggers = statement.tables[0] in catalog.passing_on
+        self._primary = self._table.primary or columns.counter or ""
+        self._sets_off_others = statement.tables[0] in catalog.passing_on
+        self._pins: Values = {}
         self._old: Values = {}
         self._new: Values = {}
         self._assigned: set[str] = set()
         self._only_pins = self._is_named = False
-        self._unconfirmed: tuple[int, list[str]] | None = None  # how many rows were read, and which columns
-        if statement.verb:
-            try:
-                self._read_statement(sql, each)
-            except Exception as error:  # the parameters may be wrong, which is the driver's to report
-                reraise_interruption(error)
-                log.warn("write", "A write to %s was not understood: %s", statement.tables[0], type(error).__name__)
-                self._is_named = False
+        self._locked: int | None = None  # how many rows `before` has read
+        try:
+            self._read_statement(call.params if call.many else [call.params])
+        except Exception as error:  # the parameters may be wrong, which is the driver's to report
+            reraise_interruption(error)
+            log.warn("write", "A write to %s was not understood: %s", statement.tables[0], type(error).__name__)
+            self._is_named = False
 
-    def _read_statement(self, sql: str, each: Sequence[Params | None]) -> None:
-        shape, write = pins().parse_write(sql, "" if each[0] is None else self._database.style, self._database.vendor)
+    def _read_statement(self, each: Sequence[Any]) -> None:
+        style = self._database.style if each and each[0] is not None else ""
+        shape, write = parse_write(self._call.sql, style, self._database.vendor)
+        self._is_named = self._statement.verb == "insert"
         if write is None:
-            self._is_named = self._statement.verb == "insert"
             return
 
-        def values(given: Any) -> list[Any]:
+        def values(given: Given) -> list[Any]:
             return [value for params in each for value in given.values(shape, params)]
 
-        self._old = {column: values(given) for column, given in write.where.items()}
+        self._pins = {column: values(given) for column, given in write.where.items()}
         self._new = {column: values(given) for column, given in write.assigned.items() if given}
-        self._assigned, primary = set(write.assigned), self._table.primary or self._wanted.counter
-        self._only_pins = write.only_pins and not self._many and self._old.keys() <= self._table.keys.keys()
-        self._is_named = self._statement.verb == "insert" or primary not in self._assigned
-        if self._statement.verb == "insert" and None in self._new.get(primary or "", ()):
-            del self._new[primary or ""]
+        self._old, self._assigned = dict(self._pins), set(write.assigned)
+        self._only_pins = write.only_pins and self._pins.keys() <= self._table.keys.keys() and bool(self._table.keys)
+        self._only_pins &= len(each) == 1 or len(self._pins) == 1
+        self._is_named |= self._primary not in self._assigned
+        if None in self._new.get(self._primary, ()):  # the database numbers those rows
+            del self._new[self._primary]
 
     @property
     def must_read_first(self) -> bool:
-        can = self._is_named and self._table.keys and (self._only_pins or self._table.primary in self._old)
-        return bool(can and self._statement.verb != "insert" and self._lacks_old())
+        if not (self._is_named and self._only_pins) or self._statement.verb == "insert":
+            return False
+        lacking = self._lacking_old()
+        if self._statement.verb == "delete" or self._assigned.intersection(lacking):
+            return bool(lacking)
+        return bool(lacking or self._lacking_new()) and not self._locator()
 
     def before(self) -> None:
-        columns, primary = self._lacks_old(), self._table.primary
-        columns += [primary] if primary and primary not in (*columns, *self._old) else []
-        where = [(self._table.keys[name], values) for name, values in self._old.items() if name in self._table.keys]
-        # A pin of the primary key alone, so that a row which starts to match the rest meanwhile is locked too.
-        where = [(self._table.keys[primary], self._old[primary])] if primary and primary in self._old else where
+        self._database.lock_for_writing(self._statement.name)
+        columns = list({*self._lacking_old(), *filter(None, [self._table.primary])} - self._pins.keys())
         lock = "FOR UPDATE" if self._statement.verb == "delete" else "FOR NO KEY UPDATE"
-        if (rows := self._select(where, columns, lock)) is not None:
-            if not (primary and primary in self._old and len(rows) == len(set(self._old[primary]))):
-                is_exact = self._only_pins and (len(self._old) == 1 or primary not in self._old)
-                self._unconfirmed = (len(rows) if is_exact else 0, columns)
-            self._old.update(_by_column(columns, rows))
+        if found := self._read(self._pins, columns, lock):
+            self._old |= found
+            self._locked = len(found[columns[0]])
 
-    def after(self, cursor: Any, returned: Callable[[], Sequence[Sequence[Any]]]) -> Change | None:
-        """None if it changed no row."""
-        table, verb = self._statement.tables[0], self._statement.verb
+    def after(self, returned: Callable[[], Sequence[Row]]) -> list[Change]:
+        table, verb, count = self._statement.tables[0], self._statement.verb, self._call.cursor.rowcount
         if not self._is_named:
-            return Change(table)
+            return [Change(table)]
         if verb == "insert":
-            self._find_new_keys(cursor, returned)
-        elif cursor.rowcount == 0 and self._table.keys and not self._may_have_triggers:
-            return None
-        if self._unconfirmed and cursor.rowcount != self._unconfirmed[0]:  # a row has arrived since we read them
-            self._old = {name: values for name, values in self._old.items() if name not in self._unconfirmed[1]}
-        changed = [name for name in self._wanted.columns if verb == "insert" or name in self._assigned]
-        self._read_new([name for name in changed if name not in self._new])
-        new = {
-            name: self._new.get(name, []) for name in self._wanted.columns if name in self._new or name not in changed
-        }
+            self._find_new_keys(returned)
+        elif count == 0 and self._table.keys and not self._sets_off_others:
+            return []
+        if self._locked not in (None, count):  # a row has arrived since we read them
+            self._old = dict(self._pins)
+        if verb != "delete" and (locator := self._locator()):
+            kept = [name for name in self._lacking_old() if name not in self._assigned] if verb == "update" else []
+            for name, found in self._read(locator, [*kept, *self._lacking_new()]).items():
+                (self._old if name in kept else self._new)[name] = found
+        unknown = self._lacking_new()
+        new = {name: self._new.get(name, []) for name in self._columns.names if name not in unknown}
         values = {name: [*self._old.get(name, ()), *new[name]] for name in new if verb == "insert" or name in self._old}
-        return Change(table, values, new, True, verb == "delete", verb != "delete")
+        return [Change(table, values, new, True, verb == "delete", verb != "delete")]
 
-    def _lacks_old(self) -> list[str]:
-        lacking = [name for name in self._wanted.columns if name not in self._old]
-        computed = self._assigned & self._wanted.columns.keys() - self._new.keys()
-        primary = self._table.primary
-        return lacking or ([primary] if computed and primary and primary not in self._old else [])
+    def _lacking_old(self) -> list[str]:
+        return [name for name in self._columns.names if name not in self._old]
 
-    def _find_new_keys(self, cursor: Any, returned: Callable[[], Sequence[Sequence[Any]]]) -> None:
-        primary = self._table.primary or self._wanted.counter
-        if not primary or primary in self._new or self._many or self._wanted.columns.keys() <= self._new.keys():
+    def _lacking_new(self) -> list[str]:
+        is_insert = self._statement.verb == "insert"
+        return [name for name in self._columns.names if name not in self._new and (is_insert or name in self._assigned)]
+
+    def _locator(self) -> Values:
+        """Keys by which the rows, and perhaps some more, can be found after the write."""
+        known = self._new if self._statement.verb == "insert" else self._old
+        if self._table.primary in known:
+            return {self._primary: known[self._primary]}
+        return {name: self._pins[name] for name in self._pins.keys() & self._table.keys.keys() - self._assigned}
+
+    def _find_new_keys(self, returned: Callable[[], Sequence[Row]]) -> None:
+        primary, cursor = self._primary, self._call.cursor
+        if not primary or primary in self._new or self._call.many or not self._lacking_new():
             return
         names = [column[0].lower().rpartition(".")[2].strip('"') for column in cursor.description or ()]
-        if primary in names:
+        if primary in names and not re.search(rf'\bas\s+"?{re.escape(primary)}\b', self._call.sql, re.I):
             self._new[primary] = [row[names.index(primary)] for row in returned()]
-        elif primary not in self._assigned and not names and cursor.rowcount >= 0:
-            last, count = getattr(cursor, "lastrowid", None), cursor.rowcount
-            if type(last) is int and (self._table.has_rowid or (self._database.vendor == "mysql" and count == 1)):
+        elif primary not in self._assigned and not names and type(last := getattr(cursor, "lastrowid", None)) is int:
+            count = cursor.rowcount
+            # SQLite numbers the rows of one statement in a run, unless it leaves some out.
+            in_a_run = self._table.has_rowid and (count == 0 or (count > 0 and not _SKIPS_ROWS.search(self._call.sql)))
+            if in_a_run or (count == 1 and (self._table.has_rowid or self._database.vendor == "mysql")):
                 self._new[primary] = list(range(last - count + 1, last + 1))
 
-    def _read_new(self, columns: list[str]) -> None:
-        primary = self._table.primary
-        rows_keys = (self._new if self._statement.verb == "insert" else self._old).get(primary or "")
-        if columns and primary and rows_keys is not None:
-            if (rows := self._select([(self._table.keys[primary], rows_keys)], columns)) is not None:
-                self._new.update(_by_column(columns, rows))
-
-    def _select(
-        self, where: list[tuple[Key, list[Any]]], columns: list[str], lock: str = ""
-    ) -> list[Sequence[Any]] | None:
+    def _read(self, where: Values, columns: list[str], lock: str = "") -> Values:
         keys = self._table.keys
-        names = [keys[name].name if name in keys else self._wanted.columns[name] for name in columns]
-        return self._database.select(self._statement.name, where, names, lock)
-
-
-def _by_column(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> Values:
-    return {name: [row[index] for row in rows] for index, name in enumerate(columns)}
+        names = [keys[name].name if name in keys else self._columns.names[name] for name in columns]
+        pins = [(keys[name], values) for name, values in where.items()]
+        rows = self._database.select(self._statement.name, pins, names, lock) if columns else None
+        return {} if rows is None else {name: [row[index] for row in rows] for index, name in enumerate(columns)}

@@ -1,29 +1,25 @@
 """One cache's side of following rows: it turns a change into the keys that end, and sends them."""
 
-import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
 
+from cacheguard.filters.filter import Filter
 from cacheguard.filters.screen import Filters
 from cacheguard.read.engine import Engine
 from cacheguard.read.outage import ANY_WRITE
 from cacheguard.rows.catalog import Catalog
-from cacheguard.rows.changes import Change, Wanted
+from cacheguard.rows.changes import Change, Columns
 from cacheguard.rows.database import MAX_ROWS, Database
 from cacheguard.rows.models import ModelRules, Tag
 from cacheguard.runtime.io import IO
-from cacheguard.stores.marks import ANY_TABLE, EVERYTHING
+from cacheguard.stores.marks import ANY_TABLE, EVERYTHING, deletion, named_by, table_of, with_value
 
-_TABLE = re.compile(r"\w*")
+_NO_CATALOG = Catalog("", lambda sql: [])
 
 
 class Follower:
     def __init__(self, engine: Engine, filters: Filters) -> None:
-        self.engine, self._filters, self._followed, self._space = (
-            engine,
-            filters,
-            engine.followed,
-            engine.followed.space,
-        )
+        self.engine, self._filters = engine, filters
+        self._followed, self._space = engine.followed, engine.followed.space
         self.rules: Callable[[], ModelRules] = ModelRules
         self.is_closed = False
 
@@ -32,27 +28,27 @@ class Follower:
         self.rules, self.engine.host.follows_rows = rules, True
         self.engine.resolver.follow_models(lambda tag: self._tag_keys(rules().tags_of_reader(tag)))
 
-    async def wanted(self, io: IO, table: str) -> Wanted | None:
-        """The columns whose values a write to this table should name. None if nothing follows the table."""
-        followed, ruled = (await self._followed.tables(io)).get(table), self.rules().wanted(table)
+    async def columns_of(self, io: IO, table: str) -> Columns | None:
+        """None if nothing follows the table."""
+        followed, ruled = (await self._followed.tables(io)).get(table), self.rules().columns_of(table)
         if followed is None:
             return ruled
-        columns = {name: name for name in followed if name}
-        return ruled._replace(columns={**columns, **ruled.columns}) if ruled else Wanted(columns)
+        names = {name: name for name in followed if name}
+        return ruled._replace(names={**names, **ruled.names}) if ruled else Columns(names)
 
     def keys(self, change: Change, database: Database, catalog: Catalog | None) -> set[str]:
-        table, keys = change.table, set[str]()
-        if catalog and (rules := self.rules()):
+        table, keys, catalog = change.table, set[str](), catalog or _NO_CATALOG
+        if (rules := self.rules()).has_tags:
             keys.update(self._tag_keys(rules.tags(change, database, catalog)))
         if not change.is_named:
             return keys.union(self._followed.keys_of_table(table))
-        marks, named = {table, ANY_TABLE, *([f"{table}-"] if change.deletes else [])}, []
-        known = catalog.tables[table].keys if catalog and table in catalog.tables else {}
+        marks, named = {table, ANY_TABLE, *([deletion(table)] if change.deletes else [])}, []
+        known = catalog.tables[table].keys if table in catalog.tables else {}
         for column, values in change.values.items():
             if column in known and (texts := known[column].texts(values)) is not None and len(texts) <= 2 * MAX_ROWS:
-                marks.update(f"{table}.{column}={text}" for text in texts)
+                marks.update(with_value(table, column, text) for text in texts)
                 named.append(column)
-        return keys.union(self._space + mark for mark in (*marks, f"{table}?{','.join(sorted(named))}"))
+        return keys.union(self._space + mark for mark in (*marks, named_by(table, named)))
 
     def hidden(self, change: Change) -> list[str]:
         """Stamps of which every entry that has read the table has one."""
@@ -61,14 +57,11 @@ class Follower:
     def keys_of_everything(self) -> set[str]:
         return {self._space + EVERYTHING, *self._tag_keys(self.rules().all_tags())}
 
-    async def tell_filters(self, io: IO, change: Change) -> set[str]:
-        """Before the commit. Returns the keys of the filters that have missed a member, and must end with it."""
-        missed = set()
+    def new_members(self, change: Change) -> Iterator[tuple[Filter, list[object] | None]]:
+        """The filters that must hear of a change. None where its members are unknown."""
         for name, members in self.rules().members(change):
             if name in self._filters.by_name:
-                known = self._filters.by_name[name].for_caller()
-                missed.add(known.key) if members is None else await known.learn(io, members)
-        return missed
+                yield self._filters.by_name[name].for_caller(), members
 
     async def send(self, io: IO, keys: Collection[str]) -> None:
         """At a commit: one exchange with the store, or none."""
@@ -80,8 +73,7 @@ class Follower:
         await self.engine.outage.forget(io, [ANY_WRITE])
 
     def _table_of(self, key: str) -> str:
-        found = key.startswith(self._space) and _TABLE.match(key, len(self._space))
-        return found[0] if found else ""
+        return table_of(key.removeprefix(self._space)) if key.startswith(self._space) else ""
 
     def _tag_keys(self, tags: Iterable[Tag]) -> list[str]:
         return [self.engine.resolver.tag_key(name, kind) for name, kind in tags]

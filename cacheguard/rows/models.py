@@ -20,9 +20,10 @@ from cacheguard.config.arguments import placeholders
 from cacheguard.config.policies import compile_glob
 from cacheguard.errors import ConfigurationError
 from cacheguard.rows.catalog import Catalog
-from cacheguard.rows.changes import Change, Wanted
+from cacheguard.rows.changes import Change, Columns
 from cacheguard.rows.database import MAX_ROWS, Database
 from cacheguard.rows.statements import table_name
+from cacheguard.stores.marks import deletion
 
 Tag = tuple[str, str]  # its name, and its kind: "tag" or "family"
 _ROW = re.compile(r"[\w.<>]+\.\w+\((?:tuple\((?:'\w+',)?)?(?:UUID\()?'?(.*?)'?\)+")  # how `fill` writes a row
@@ -113,14 +114,15 @@ class ModelRules:
         self._columns[table_name(field.table)][field.column.lower()] = field.column
         self._note_counters(model)
 
-    def wanted(self, table: str) -> Wanted | None:
+    def columns_of(self, table: str) -> Columns | None:
         """None for a table that no rule is about."""
-        return Wanted(self._columns[table], self._counters.get(table)) if table in self._columns else None
+        return Columns(self._columns[table], self._counters.get(table)) if table in self._columns else None
 
     def has_filters(self, table: str) -> bool:
         return table in self._filters
 
-    def __bool__(self) -> bool:
+    @property
+    def has_tags(self) -> bool:
         return bool(self._templates)
 
     def tags_of_reader(self, tag: str) -> list[Tag]:
@@ -131,9 +133,8 @@ class ModelRules:
         return {(each.text, "family" if each.fields else "tag") for links in linked for each, _ in links}
 
     def tags(self, change: Change, database: Database, catalog: Catalog) -> set[Tag]:
-        marks = {change.table, f"{change.table}-"} if change.deletes else {change.table}
-        fed = [name for name in self._linked if name in catalog.tables and marks & catalog.tables[name].fed_by]
-        tags = self.all_tags(fed)
+        marks = {change.table, deletion(change.table)} if change.deletes else {change.table}
+        tags = self.all_tags(name for name in self._linked if marks & catalog.changed_by(name))
         for template, link in self._linked.get(change.table, ()):
             keys = change.values.get(link or "")
             values = {name: _values(field, change, keys, database, catalog) for name, field in template.fields.items()}

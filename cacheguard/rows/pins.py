@@ -1,82 +1,29 @@
 """Parses SQL for its pins: conditions that hold a table's column to a few given values.
 
 A pin is only ever derived where rows that lack it cannot change the result. Whatever is not recognised gives no pin,
-which costs precision and nothing else. This module is slow to import, and is imported when it is first needed.
+which costs precision and nothing else.
 """
 
-import functools
 import logging
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
 
 import sqlglot
 from sqlglot import exp
 
-from cacheguard.rows.placeholders import SLOT, Params, Shape, shape_of
+from cacheguard.rows.parsed import Choice, Given, Pin, Query, Reading, Write
+from cacheguard.rows.placeholders import SLOT
 from cacheguard.rows.statements import table_name
 
-MAX_TEXT, MAX_SLOTS = 60_000, 600  # after lists have been collapsed. A larger statement is not parsed
 _DIALECTS = {"postgresql": "postgres", "sqlite": "sqlite", "mysql": "mysql", "oracle": "oracle"}
+_MAX_STEPS = 200_000  # nodes. The parser backtracks, and some small statements would take it minutes
+# Other functions in a FROM clause, such as ts_stat and crosstab, may run queries of their own.
+_ROW_MAKERS = ("generate_series", "unnest", "json_", "jsonb_", "regexp_", "string_to_table")
 
 
-class Given(NamedTuple):
-    """Values in the statement itself, and in its parameters."""
-
-    literals: tuple[object, ...] = ()
-    slots: tuple[int, ...] = ()
-
-    def values(self, shape: Shape, params: Params) -> list[Any]:
-        return [*self.literals, *(value for slot in self.slots for value in shape.values(slot, params))]
-
-
-class Pin(NamedTuple):
-    column: str
-    given: Given
-    through: tuple[tuple[str, str], ...] = ()  # the tables' columns that a join has passed it on from
-
-
-Choice = tuple[Pin, ...]  # each row that matters has one of these pins
-
-
-class Reading(NamedTuple):
-    """One place where a query reads a table."""
-
-    table: str
-    choices: tuple[Choice, ...]  # each of them holds
-
-
-class Query(NamedTuple):
-    readings: tuple[Reading, ...]
-    own_names: frozenset[str]  # of its common table expressions
-
-
-class Write(NamedTuple):
-    where: Mapping[str, Given]
-    only_pins: bool  # it changes exactly the rows that have all those pins
-    assigned: Mapping[str, Given | None]  # None: an expression
-
-
-def parse_query(sql: str, style: str, vendor: str) -> tuple[Shape, Query | None]:
-    return _shaped(sql, style, vendor, _query)
-
-
-def parse_write(sql: str, style: str, vendor: str) -> tuple[Shape, Write | None]:
-    return _shaped(sql, style, vendor, _write)
-
-
-def _shaped(sql: str, style: str, vendor: str, read: Any) -> tuple[Shape, Any]:
-    shape = _remembered_shape(sql, style) if len(sql) < 10_000 else shape_of(sql, style)
-    too_large = len(shape.text) > MAX_TEXT or len(shape.slots) > MAX_SLOTS
-    return shape, None if too_large else _parsed(shape.text, vendor, read)
-
-
-_remembered_shape = functools.lru_cache(2048)(shape_of)
-
-
-@functools.lru_cache(1024)
-def _parsed(text: str, vendor: str, read: Any) -> object:
+def parse(text: str, vendor: str, is_write: bool) -> Query | Write | None:
     try:
-        return read(sqlglot.parse_one(text, read=_DIALECTS.get(vendor)))
+        tree, *more = sqlglot.parse(text, read=_DIALECTS.get(vendor), max_nodes=min(3 * len(text) + 2000, _MAX_STEPS))
+        return None if tree is None or any(more) else _write(tree) if is_write else _query(tree)
     except (sqlglot.errors.SqlglotError, RecursionError) as error:
         logging.getLogger("cacheguard").debug("SQL that is not understood: %s", type(error).__name__)
         return None
@@ -147,6 +94,9 @@ def _query(tree: exp.Expr) -> Query | None:
     if any(node.args.get("field") for node in tree.find_all(exp.In)):
         return None
     if any(node.name.lower() == "table" for node in tree.find_all(exp.Identifier) if not node.quoted):
+        return None
+    called = [each.this for each in tree.find_all(exp.Table, exp.Lateral) if isinstance(each.this, exp.Anonymous)]
+    if not all(each.name.lower().startswith(_ROW_MAKERS) for each in called):
         return None
     scopes: dict[int, _Scope] = {}
     choices: dict[int, list[Choice]] = {}

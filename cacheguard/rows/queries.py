@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from cacheguard.read.dependencies import MAX_PINS
 from cacheguard.rows.catalog import Catalog, Table
-from cacheguard.rows.changes import pins
 from cacheguard.rows.database import Database, log
+from cacheguard.rows.parsed import Choice, Given, parse_query
 from cacheguard.rows.placeholders import Params
 from cacheguard.rows.statements import Statement
 from cacheguard.runtime.interruptions import reraise_interruption
+from cacheguard.stores.marks import table_of, unnamed, with_value
 
 
 class Rows(NamedTuple):
@@ -20,30 +21,30 @@ class Rows(NamedTuple):
 
     def marks(self, catalog: Catalog) -> tuple[set[str], set[tuple[str, str]]]:
         """And the tables and columns that must be followed for them."""
-        table, fed_by = self.table, catalog.tables[self.table].fed_by
-        marks, columns = {f"{table}!", *fed_by}, {(name.rstrip("-"), "") for name in (table, *fed_by)}
+        table, changed_by = self.table, catalog.changed_by(self.table)
+        marks, columns = {unnamed(table), *changed_by}, {(table_of(mark), "") for mark in (table, *changed_by)}
         if self.pins is None:
             return marks | {table}, columns
-        marks.update(f"{table}.{column}={text}" for column, texts in self.pins.items() for text in texts)
+        marks.update(with_value(table, column, text) for column, texts in self.pins.items() for text in texts)
         return marks, columns | {(table, column) for column in self.pins}
 
 
 def rows_read(
-    database: Database, catalog: Catalog, statement: Statement, sql: str, params: Params | None
+    database: Database, statement: Statement, sql: str, params: Params | None, catalog: Catalog
 ) -> list[Rows] | None:
     """None for a query that cannot be followed."""
-    if not catalog.tables or statement.calls & catalog.reading_functions:
+    if not catalog.tables or statement.calls & catalog.functions.reading:
         return None
     try:
-        shape, query = pins().parse_query(sql, "" if params is None else database.style, database.vendor)
+        shape, query = parse_query(sql, "" if params is None else database.style, database.vendor)
         if query is None:
             return None
         found = []
         for name, choices in query.readings:
             if table := catalog.tables.get(name):
-                if not table.is_plain:
+                if not catalog.can_follow(name):
                     return None
-                usable = _usable(table, choices, catalog, lambda given: given.values(shape, params))
+                usable = _usable(table, choices, catalog, lambda given: given.values(shape, params or ()))
                 # A common table expression may hide the table of its name.
                 best = None if query.own_names & catalog.tables.keys() else min(usable, key=_first, default=None)
                 found.append(Rows(name, best[1] if best else None))
@@ -56,10 +57,10 @@ def rows_read(
         return None
 
 
-def rows_with_keys(catalog: Catalog, keys: Iterable[tuple[str, object]]) -> list[Rows] | None:
+def rows_with_keys(keys: Iterable[tuple[str, object]], catalog: Catalog) -> list[Rows] | None:
     found = []
     for name, value in keys:
-        if not (table := catalog.tables.get(name)) or not table.is_plain:
+        if not (table := catalog.tables.get(name)) or not catalog.can_follow(name):
             return None
         texts = table.keys[table.primary].texts([value]) if table.primary else None
         found.append(Rows(name, {table.primary: texts} if table.primary and texts else None))
@@ -67,7 +68,7 @@ def rows_with_keys(catalog: Catalog, keys: Iterable[tuple[str, object]]) -> list
 
 
 def _usable(
-    table: Table, choices: Any, catalog: Catalog, values: Callable[[Any], list[Any]]
+    table: Table, choices: Iterable[Choice], catalog: Catalog, values: Callable[[Given], list[Any]]
 ) -> Iterator[tuple[int, dict[str, set[str]]]]:
     for choice in choices:
         pinned: dict[str, set[str]] = {}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 class Kind(Enum):
     READ = auto()
     WRITE = auto()  # to `tables`
-    UNKNOWN = auto()  # it may change anything: DDL, a procedure, or several statements in one
+    UNKNOWN = auto()  # it may change anything: DDL, or a procedure
     HARMLESS = auto()
     BEGIN = auto()
     COMMIT = auto()
@@ -35,19 +35,21 @@ _NAME = rf"{_PART}(?:\s*\.\s*{_PART})*"
 _TEXT = re.compile(rf"""(?P<name>"[^"]*+"|`[^`]*+`)|{QUOTED}""", re.S)
 _TARGET = re.compile(
     rf"""\b(?:(?P<insert>(?:insert(?:\s+or\s+\w+|\s+ignore)?|replace|merge)\s+into)\s+(?P<into>{_NAME})
-    |update(?:\s+or\s+\w+)?(?:\s+only)?\s+(?P<updated>{_NAME})(?=(?:\s+as)?(?:\s+{_PART})?\s+set\b)
+    |update(?:\s+or\s+\w+)?(?:\s+only)?\s+(?P<updated>{_NAME})(?=(?:\s*\bas\b)?(?:\s*(?<!\w){_PART})?\s*\bset\b)
     |delete\s+from(?:\s+only)?\s+(?P<deleted>{_NAME})(?!\s*,)
+    |refresh\s+materialized\s+view(?:\s+concurrently)?\s+(?P<refreshed>{_NAME})
     |copy\s+(?P<copied>{_NAME})(?=\s*(?:\([^()]*\)\s*)?from\b))""",
     re.I | re.X,
 )
 _REPLACES = re.compile(r"^(?:\w+\s+or\s+)?replace\b|^merge\b|\bdo\s+update\b|\bon\s+duplicate\b", re.I)
-_CALL = re.compile(r"""(\w+)"?\s*\(""")
+_WRITE_WORD = re.compile(r"""(?<!for )(?<!key )(?<!["\w])(?:insert|update|delete|merge|replace(?!\s*\())(?!\w)""", re.I)
+_CALL = re.compile(r"""\b(\w++)"?\s*+\(""")
 _BUILT_IN = frozenset(
     "select from where and or not in on as by join exists values any all over filter when then else having using set "  # noqa: SIM905
     "union distinct conflict count sum min max avg coalesce nullif cast upper lower length unnest varchar".split()
 )
 _KINDS = [
-    (Kind.READ, r"[\s(]*(?:select|values|table|with|declare)\b"),
+    (Kind.READ, r"[\s(]*(?:select|values|table|with|declare|copy)\b"),
     (Kind.SAVEPOINT, rf"savepoint\s+(?P<name>{_PART})"),
     (Kind.RELEASE, rf"release\s+(?:savepoint\s+)?(?P<name>{_PART})"),
     (Kind.ROLLBACK_TO, rf"rollback\s+(?:transaction\s+|work\s+)?to\s+(?:savepoint\s+)?(?P<name>{_PART})"),
@@ -58,7 +60,7 @@ _KINDS = [
     (
         Kind.HARMLESS,
         r"(?:set|reset|show|pragma|vacuum|analyze|reindex|lock|unlock|listen|unlisten|notify|fetch|move|close|prepare"
-        r"|deallocate|discard|describe|checkpoint|explain|copy|create\s+(?:temp|temporary|index|unique\s+index))\b|$",
+        r"|deallocate|discard|describe|checkpoint|explain|create\s+(?:temp|temporary|index|unique\s+index))\b|$",
     ),
 ]  # fmt: skip
 _MATCHERS = [(kind, re.compile(pattern, re.I).match) for kind, pattern in _KINDS]
@@ -80,9 +82,10 @@ def written_tables(text: str) -> set[str]:
 
 def _classify(sql: str) -> Statement:
     text = _TEXT.sub(_blank, sql).strip().rstrip("; \t\r\n")
+    if "*/" in text:  # the end of a comment around a comment
+        return UNKNOWN
     if ";" in text:
-        parts = [_classify(part) for part in text.split(";")]
-        return parts[0] if all(part.kind is Kind.HARMLESS for part in parts) else UNKNOWN
+        return _combined([_classify(part) for part in text.split(";")])
     calls = frozenset(map(str.lower, _CALL.findall(text))) - _BUILT_IN
     if head := _TARGET.match(text):
         table = table_name(_target(head))
@@ -91,11 +94,22 @@ def _classify(sql: str) -> Statement:
     for kind, match in _MATCHERS:
         if found := match(text):
             # WITH, EXPLAIN ANALYZE and COPY can each hold a write.
-            if re.match(r"[\s(]*(?:with|explain|copy)\b", text, re.I) and (tables := written_tables(text)):
-                return Statement(Kind.WRITE, tuple(tables), calls=calls)
+            if re.match(r"[\s(]*(?:with|explain|copy|create)\b", text, re.I) and _WRITE_WORD.search(text):
+                tables = tuple(written_tables(text))
+                return Statement(Kind.WRITE, tables, calls=calls) if tables else UNKNOWN
             name = found.groupdict().get("name") or ""
             return Statement(kind, name=name.strip('"`').lower(), calls=calls if kind is Kind.READ else frozenset())
     return UNKNOWN
+
+
+def _combined(parts: list[Statement]) -> Statement:
+    """Several statements in one text."""
+    kinds = {part.kind for part in parts} - {Kind.HARMLESS}
+    if kinds <= {Kind.READ, Kind.WRITE} and kinds:
+        tables = tuple({table: None for part in parts for table in part.tables})
+        calls = frozenset(name for part in parts for name in part.calls)
+        return Statement(Kind.WRITE if tables else Kind.READ, tables, calls=calls)
+    return Statement(next(iter(kinds), Kind.HARMLESS)) if kinds <= {Kind.BEGIN} else UNKNOWN
 
 
 def _blank(found: re.Match[str]) -> str:
@@ -103,7 +117,7 @@ def _blank(found: re.Match[str]) -> str:
 
 
 def _target(found: re.Match[str]) -> str:
-    return found["into"] or found["updated"] or found["deleted"] or found["copied"]
+    return found["into"] or found["updated"] or found["deleted"] or found["refreshed"] or found["copied"]
 
 
 _remembered = functools.lru_cache(4096)(_classify)

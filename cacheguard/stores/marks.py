@@ -16,7 +16,8 @@ end. The store also lists the tables and columns that entries follow, so that ot
 All keys of one site share a prefix, its *space*, and with it a Cluster slot.
 """
 
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from cacheguard.stores.keys import STAMP
@@ -24,6 +25,7 @@ from cacheguard.stores.keys import STAMP
 ROWS = f"{STAMP}rows:"
 ANY_TABLE, EVERYTHING = "*", "!"
 LOG_SIZE, LOG_AGE = 100_000, 600_000_000  # marks and microseconds. A load that reaches back further is not stored
+_AFTER_TABLE = re.compile(r"\W")
 
 Tables = Mapping[str, Mapping[str, int]]  # since when each table ("") and each of its columns has been followed
 
@@ -57,4 +59,25 @@ def notice_key(space: str) -> str:
 
 def stamp_key(key: str) -> str:
     """The stamp that a write of this key may delete."""
-    return f"{key.partition('?')[0]}!" if key.startswith(ROWS) and "?" in key else key
+    return unnamed(key.partition("?")[0]) if key.startswith(ROWS) and "?" in key else key
+
+
+def with_value(table: str, column: str, text: str) -> str:
+    return f"{table}.{column}={text}"
+
+
+def deletion(table: str) -> str:
+    return f"{table}-"
+
+
+def unnamed(table: str) -> str:
+    return f"{table}!"
+
+
+def named_by(table: str, columns: Iterable[str]) -> str:
+    return f"{table}?{','.join(sorted(columns))}"
+
+
+def table_of(mark: str) -> str:
+    """Empty for a mark that is about all of them."""
+    return _AFTER_TABLE.split(mark, maxsplit=1)[0]

@@ -3,7 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-from cacheguard.stores.marks import EVERYTHING, LOG_AGE, LOG_SIZE, Tables
+from cacheguard.stores.marks import EVERYTHING, LOG_AGE, LOG_SIZE, Tables, unnamed
 
 
 class RowLog:
@@ -25,7 +25,7 @@ class RowLog:
         if partly:
             if self._tables.get(table, {}).keys() <= {"", *known.split(",")}:
                 return None
-            mark = f"{table}!"
+            mark = unnamed(table)
         self._written[mark] = self._now
         self._written.move_to_end(mark)
         while len(self._written) > LOG_SIZE or next(iter(self._written.values())) < self._now - LOG_AGE:

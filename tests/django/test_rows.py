@@ -3,9 +3,11 @@
 import contextlib
 
 import pytest
+from django.contrib.auth.decorators import user_passes_test
 from django.contrib.auth.models import User
 from django.core.management import call_command
 from django.db import connection, transaction
+from django.db.models import prefetch_related_objects
 from django.db.models.signals import post_save
 from django.http import Http404, HttpResponse
 from django.test.utils import CaptureQueriesContext
@@ -111,6 +113,21 @@ def test_a_users_page_ends_when_their_access_is_revoked(configure, route, client
     assert [client.get("/order")["Cache-Status"] for _ in range(2)][1] == "cacheguard; hit"
     Item.objects.update(sku="bob")
     assert client.get("/order").status_code == 404
+
+
+def test_and_when_a_row_changes_that_was_loaded_with_the_user(configure, route, client):
+    configure()
+
+    @cached_view("per_user")
+    def groups(request):
+        return HttpResponse(" ".join(group.name for group in request.user.groups.all()))
+
+    route("groups", user_passes_test(lambda user: not prefetch_related_objects([user], "groups"))(groups))
+    client.force_login(user := User.objects.create(username="ann"))
+    user.groups.create(name="staff")
+    assert [client.get("/groups")["Cache-Status"] for _ in range(2)][1] == "cacheguard; hit"
+    user.groups.update(name="guests")
+    assert client.get("/groups").text == "guests"
 
 
 def test_a_sites_query_counts_do_not_see_ours(cache):

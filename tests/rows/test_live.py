@@ -111,13 +111,14 @@ def test_what_a_trigger_writes_is_followed(shop):
         "MERGE INTO item USING shelf ON shelf.id = item.id WHEN MATCHED THEN UPDATE SET price = 0",
         "EXPLAIN ANALYZE UPDATE public.item SET price = 0",
         "TRUNCATE item CASCADE",
+        "CREATE TEMP TABLE old AS WITH moved AS (UPDATE item SET price = 0 RETURNING id) SELECT * FROM moved",
         "UPDATE all_items SET price = 0",
         '/* note; */ update only "item" i set price = 0 -- more',
     ],
 )
 def test_postgresqls_other_ways_to_write_and_read(shop, write):
     shop.sql("CREATE FUNCTION reprice() RETURNS void AS 'UPDATE item SET price = 0' LANGUAGE sql")
-    shop.sql("CREATE FUNCTION total() RETURNS bigint AS 'SELECT sum(price) FROM item' LANGUAGE sql STABLE")
+    shop.sql("CREATE FUNCTION total() RETURNS bigint AS 'SELECT sum(price) FROM item' LANGUAGE sql IMMUTABLE")
     shop.sql("CREATE VIEW all_items AS SELECT * FROM item")
     reads = [ONE, "SELECT total()", "SELECT price FROM (TABLE item) i WHERE id = 1"]
     warm(shop, reads)

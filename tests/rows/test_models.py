@@ -20,7 +20,7 @@ EXACT = {
     "django": [
         *BOTH,
         ("save F", 1, 1, "item:1 shelf:1 sku:s1"),
-        ("update a key with F", 3, 1, "shelf:2 shelf:3"),
+        ("update a key with F", 3, 1, "shelf:1 shelf:2 shelf:3"),
         ("bulk_update", 2, 3, "item:2 shelf:2 shelf:3"),
         ("through", 1, 2, "item:1 shelf:1 sku:s1 label"),
         ("reverse add", 2, 3, "item:2 shelf:2 shelf:3"),
@@ -31,7 +31,7 @@ EXACT = {
     "sqlalchemy": [
         *BOTH,
         ("save an expression", 1, 1, "item:1 shelf:1 sku:s1"),
-        ("update a key", 3, 1, "shelf:2 shelf:3"),
+        ("update a key", 3, 1, "shelf:1 shelf:2 shelf:3"),
         ("bulk update", 2, 3, "item:2 shelf:2 shelf:3"),
         ("add", 9, 3, "shelf:3"),
         ("add heir", 9, 3, "shelf:3"),

@@ -5,14 +5,23 @@ import asyncio
 import pytest
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
-from sqlalchemy import update
+from sqlalchemy import func, select, update
 from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import Session, column_property, joinedload, registry
 
 from cacheguard import ConfigurationError
+from cacheguard.adapter import fingerprint
 from cacheguard_flask import CacheGuard, cached
 from cacheguard_sqlalchemy import follow
-from tests.sites.alchemy_shop import Item, make_engine, session
+from tests.sites.alchemy_shop import Item, Shelf, make_engine, session
+
+
+class CountedShelf:
+    pass
+
+
+_count = select(func.count()).where(Item.__table__.c.shelf_id == Shelf.__table__.c.id).scalar_subquery()
+registry().map_imperatively(CountedShelf, Shelf.__table__, properties={"count": column_property(_count)})
 
 
 @pytest.fixture
@@ -159,3 +168,36 @@ def test_wrong_settings_are_named(config, message):
     with pytest.raises(ConfigurationError, match=message):
         CacheGuard(app)
         app.test_client().get("/")
+
+
+def test_result_rows_can_be_stored(shop):
+    def rows():
+        return session.query(Item.id, Item.price).filter_by(id=1).all()
+
+    assert [shop.cached("k", rows)[0].price for _ in range(3)] == [10] * 3 and shop.loads["k"] < 3
+
+
+def test_a_held_object_follows_its_subquery(shop):
+    def count():
+        return shop.cached("k", lambda: session.get(CountedShelf, 1).count)
+
+    with shop.request():
+        held = session.get(CountedShelf, 1)
+        assert count() == held.count == 2
+    with shop.request():
+        held = session.get(CountedShelf, 1)
+        assert count() == 2
+    shop.sql("DELETE FROM item WHERE id = 1")
+    assert count() == 1
+
+
+def test_a_user_whose_loaded_roles_have_changed_is_another_visitor(shop):
+    def visitor():
+        with shop.request():
+            return fingerprint(session.get(Item, 1, options=[joinedload(Item.labels)]))
+
+    seen = [visitor(), visitor()]
+    for write in ("label", "rename label"):
+        shop.write(write, 1, 1)
+        seen.append(visitor())
+    assert len(set(seen)) == 3

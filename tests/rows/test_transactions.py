@@ -128,3 +128,34 @@ def test_a_table_that_nobody_follows_costs_nothing_and_any_other_one_exchange(ma
     shop.sql("INSERT INTO item (sku, price) VALUES " + ", ".join(f"('n{n}', 1)" for n in range(3000)))
     shop.sql("UPDATE item SET price = 2")
     assert len(exchanges) == 3 and shop.price(1) == 2
+
+
+def test_callers_with_old_snapshots_do_not_load_one_after_another(shop):
+    shop.price(2), shop.price(2)
+    all_have_read, is_written, first, together = (
+        threading.Barrier(6),
+        threading.Event(),
+        Source(held=True),
+        threading.Barrier(4),
+    )
+
+    def load():
+        price = shop.sql(PRICE)
+        together.wait(20) if first.calls else first()
+        return price
+
+    def request():
+        with shop.atomic():
+            if shop.vendor == "postgresql":
+                shop.sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            shop.sql("SELECT name FROM shelf")
+            all_have_read.wait(20), is_written.wait(20)
+            return shop.cached("k", load)
+
+    callers = [shop.start(request) for _ in range(5)]
+    all_have_read.wait(20)
+    shop.set_price(1, 11)
+    is_written.set()
+    waiting(shop.guard, 4)
+    first.release()
+    assert results(callers) == [[(10,)]] * 5 and shop.cached("k", lambda: shop.sql(PRICE)) == [(11,)]

@@ -27,6 +27,7 @@ end
 if op == 'write' then -- ARGV: the marks.  Returns the stamps that it deleted.
   local deleted = intact and {} or {everything}
   if not intact then return deleted end
+  redis.call('ZREM', log, '') -- a full Redis refuses the log's growth unless the script has written already
   redis.call('ZADD', log, text(now), '')
   local ended = {}
   for index = FIRST, #KEYS do
