@@ -5,6 +5,8 @@ import json
 import os
 import re
 import secrets
+import shlex
+import shutil
 import signal
 import sqlite3
 import subprocess
@@ -17,7 +19,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tests.servers import ROOT, Process, Redis, free_port, listening, until
+from tests.servers import ROOT, Process, Redis, free_port, listening, program, until
 
 EXAMPLES = ROOT / "example_projects"
 
@@ -214,6 +216,76 @@ def test_flask_edits_need_a_login_and_a_csrf_token(flask_shop):
 def test_django_checks_pass_and_the_migration_is_current(django_shop):
     django_shop.manage("check", "--fail-level=WARNING")
     django_shop.manage("makemigrations", "--check", "--dry-run")
+
+
+class Figures(NamedTuple):
+    queries_without: int
+    queries_with: int
+    errors_without: int
+    errors_with: int
+    p99_without: int
+    p99_with: int
+
+
+class Demo:
+    """scripts/demo, on a PATH that holds only the given programs."""
+
+    def __init__(self, directory, programs, options):
+        # An environment that counts as installed, and leads to the one that runs the tests.
+        self.scratch, self._log, tools = directory / "scratch", directory / "output", directory / "bin"
+        self.scratch.mkdir()
+        tools.mkdir()
+        shutil.copy(ROOT / "pyproject.toml", directory / "installed-demo")
+        for name, arguments in (("python", ""), ("pip", "-m pip")):
+            (tools / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')
+            (tools / name).chmod(0o755)
+        for name in ("bash", "cmp", "dirname", *programs):
+            (tools / name).symlink_to(program(name))
+        env = {**os.environ, "PATH": str(tools), "VENV": str(directory), "PYTHON": sys.executable}
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [ROOT / "scripts/demo", *options], env=env | {"TMPDIR": str(self.scratch)}, stdout=log, stderr=log
+            )
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for(self, text):
+        until(lambda: text in self.output or self.process.poll() is not None, 120, 0.05)
+        assert text in self.output
+
+    def figures(self):
+        rows = re.findall(r"^(\w[\w ]*?)((?: +\d+){6})$", self.output, re.MULTILINE)
+        return {name: Figures(*map(int, numbers.split())) for name, numbers in rows}
+
+    def servers(self):
+        """The processes that work in the demo's directory. Without /proc, none are seen."""
+        found = []
+        for link in Path("/proc").glob("[0-9]*/cwd"):
+            with contextlib.suppress(OSError):
+                if link.readlink().is_relative_to(self.scratch):
+                    found.append(int(link.parent.name))
+        return found
+
+    def ends_cleanly(self, status):
+        assert self.process.wait(120) == status and "Traceback" not in self.output, self.output
+        until(lambda: not self.servers())
+        assert not list(self.scratch.iterdir())
+
+
+@pytest.fixture
+def demo(tmp_path):
+    started = []
+
+    def start(*options, programs=()):
+        started.append(Demo(tmp_path, programs, options))
+        return started[-1]
+
+    yield start
+    for each in started:
+        each.process.terminate()
+        each.process.wait(30)
 
 
 def assert_protected(figures):
