@@ -103,12 +103,12 @@ def markdown(measured: dict[Case, dict[str, Result]], rows: list[Row], command: 
     parts = [
         "# Benchmark results",
         f"Written by `{command}` on {datetime.date.today()}.",
-        _machine(),
+        machine(),
         "![How many times as fast as the best peer cacheguard is, for each row of the table](ratios.svg)",
-        _table(HEADINGS, [row.cells() for row in rows]),
+        table(HEADINGS, [row.cells() for row in rows]),
         "## Method",
         _METHOD.format(rounds=rounds, pinning=pinning),
-        _table(
+        table(
             ("contender", "settings"),
             [(name, c.settings if c.installed else "not installed") for name, c in CONTENDERS.items()],
         ),
@@ -119,7 +119,7 @@ def markdown(measured: dict[Case, dict[str, Result]], rows: list[Row], command: 
         names = [name for name in CONTENDERS if any(name in results for results in cases.values())]
         if cases:
             body = [(case, *(_figure(results.get(name)) for name in names)) for case, results in cases.items()]
-            parts.append(_table(("work", *names), body))
+            parts.append(table(("work", *names), body))
     return "\n\n".join(parts) + "\n"
 
 
@@ -130,15 +130,15 @@ def _figure(result: Result | None) -> str:
     return duration(result.seconds) + loads
 
 
-def _table(headings: tuple[str, ...], body: list[tuple[str, ...]]) -> str:
+def table(headings: tuple[str, ...], body: list[tuple[str, ...]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (headings, ("---",) * len(headings), *body))
 
 
-def _machine() -> str:
+def machine(packages: tuple[str, ...] = _PACKAGES) -> str:
     processor, versions = platform.processor() or platform.machine(), []
     with contextlib.suppress(OSError, IndexError):
         processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    for package in _PACKAGES:
+    for package in packages:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30

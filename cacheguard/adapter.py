@@ -16,10 +16,12 @@ from cacheguard.read.request import LOCALE, MISS, VERBATIM, Result
 from cacheguard.read.resolver import FROM_POLICY
 from cacheguard.read.transactions import Transaction
 from cacheguard.read.variants import note_context
-from cacheguard.rows.connection import Connection
+from cacheguard.rows.answers import Answer
+from cacheguard.rows.connection import Connection, unshared
 from cacheguard.rows.cursors import BufferedCursor, Call
 from cacheguard.rows.follower import Follower
 from cacheguard.rows.models import Field, Model, ModelRules
+from cacheguard.rows.sharing import SharedQueries
 from cacheguard.rows.statements import Kind, Statement, classify, table_name
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import ASYNC, IO, SYNC, run
@@ -31,12 +33,12 @@ from cacheguard.values.functions import Functions
 from cacheguard.values.signatures import Cached, CachedOptions, Decorator
 
 __all__ = [
-    "ASYNC", "BufferedCursor", "Cached", "CachedOptions", "CachedView", "Call", "Cluster", "Connection", "DESCRIBERS",
-    "Declaration", "Decorator", "FILTER_FIELDS", "FROM_POLICY", "Field", "Follower", "Functions", "Headers", "IO",
-    "KeyRules", "Kind", "LOCALE", "MISS", "Model", "ModelRules", "OpenClaims", "Page", "PolicyFields", "PolicySpec",
-    "Recorder", "Rendered", "Result", "SETTINGS", "SYNC", "Seconds", "SentinelService", "Server", "Servers", "Site",
-    "Statement", "Topology", "Transaction", "VERBATIM", "Visit", "Watched", "WebHost", "attribute_text", "classify",
-    "commands", "digest", "escape_glob", "fingerprint", "follower_of", "from_url", "holding", "key_text",
-    "note_context", "note_unshared", "refusal_page", "reraise_interruption", "run", "running_loads", "settings",
-    "table_name", "view_identity", "watching",
+    "ASYNC", "Answer", "BufferedCursor", "Cached", "CachedOptions", "CachedView", "Call", "Cluster", "Connection",
+    "DESCRIBERS", "Declaration", "Decorator", "FILTER_FIELDS", "FROM_POLICY", "Field", "Follower", "Functions",
+    "Headers", "IO", "KeyRules", "Kind", "LOCALE", "MISS", "Model", "ModelRules", "OpenClaims", "Page", "PolicyFields",
+    "PolicySpec", "Recorder", "Rendered", "Result", "SETTINGS", "SYNC", "Seconds", "SentinelService", "Server",
+    "Servers", "SharedQueries", "Site", "Statement", "Topology", "Transaction", "VERBATIM", "Visit", "Watched",
+    "WebHost", "attribute_text", "classify", "commands", "digest", "escape_glob", "fingerprint", "follower_of",
+    "from_url", "holding", "key_text", "note_context", "note_unshared", "refusal_page", "reraise_interruption", "run",
+    "running_loads", "settings", "table_name", "unshared", "view_identity", "watching",
 ]  # fmt: skip

@@ -24,6 +24,7 @@ _COUNTERS = {
     "fallbacks": "Reads that were given the fallback",
     "filter_errors": "Real rows that a filter did not know",
     "outage_reads": "Reads that were served without Redis",
+    "spared": "Queries that the database was spared",
 }
 
 

@@ -11,9 +11,19 @@ from django.core.signals import setting_changed
 from django.db import connections, router
 from django.db.models.signals import post_migrate
 
-from cacheguard.adapter import Connection, Follower, Kind, Statement, classify, reraise_interruption, table_name
+from cacheguard.adapter import (
+    Connection,
+    Follower,
+    Kind,
+    SharedQueries,
+    Statement,
+    classify,
+    reraise_interruption,
+    table_name,
+)
 
 from . import private
+from .queries import request_queries
 from .shared import followers
 
 
@@ -33,7 +43,23 @@ class DjangoConnection(Connection):
         return self._db.connection
 
     def autocommits(self) -> bool:
-        return self._db.autocommit
+        return self._db.autocommit if self._db.connection else self._db.settings_dict["AUTOCOMMIT"]
+
+    def address(self) -> str:
+        given = self._db.settings_dict
+        return f"{self._db.alias} {given['HOST']} {given['PORT']} {given['NAME']} {given['USER']} {self.tenant()}"
+
+    def tenant(self) -> str | None:
+        return getattr(self._db, "schema_name", None)  # django-tenants'
+
+    def holds_sessions(self, table: str) -> bool:
+        """Packages with a model of their own for them all give it Django's field."""
+        return any(
+            table_name(each._meta.db_table) == table for each in apps.get_models() if hasattr(each, "session_data")
+        )
+
+    def request_queries(self) -> SharedQueries | None:
+        return request_queries()
 
     def commits_at_once(self) -> bool:
         if private.is_in_test_case(self._db):  # which never commits: only the test's own atomic blocks count
@@ -95,5 +121,6 @@ def _forget_routes(**kwargs: object) -> None:
 
 
 private.follow_connections(connection_of)
+private.share_queries(connection_of)
 post_migrate.connect(_migrated)
 setting_changed.connect(_forget_routes)

@@ -8,13 +8,17 @@ import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 from asgiref.sync import SyncToAsync
-from django.core.exceptions import ImproperlyConfigured
+from django.core.exceptions import EmptyResultSet, ImproperlyConfigured
 from django.core.handlers.base import BaseHandler
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.backends.utils import CursorWrapper
+from django.db.backends.utils import CursorDebugWrapper, CursorWrapper
+from django.db.models import Model, QuerySet
+from django.db.models.sql.compiler import SQLCompiler
+from django.db.models.sql.constants import MULTI, SINGLE
 from django.db.transaction import Atomic, get_connection
 from django.http import HttpResponse
 from django.utils import timezone
@@ -24,7 +28,7 @@ from django_redis.cache import RedisCache
 from django_redis.compressors.identity import IdentityCompressor
 from django_redis.serializers.pickle import PickleSerializer
 
-from cacheguard.adapter import DESCRIBERS, BufferedCursor, Call, Page, key_text
+from cacheguard.adapter import DESCRIBERS, Answer, BufferedCursor, Call, Page, key_text, unshared
 
 # Requests and responses
 
@@ -104,6 +108,29 @@ def intercept_views(get_response: Callable[..., object], intercept: Callable[[An
         raise ImproperlyConfigured("CacheGuardMiddleware must be the last entry of MIDDLEWARE.")
     original, handler.make_view_atomic = handler.make_view_atomic, intercept
     return original
+
+
+def during_requests(variable: ContextVar[Any], value_for: Callable[[Any], object]) -> None:
+    """No middleware of ours is sure to be the outermost, and under ASGI the signals come in another context."""
+    sync, awaited = BaseHandler.get_response, BaseHandler.get_response_async
+
+    @functools.wraps(sync)
+    def get_response(handler: Any, request: Any) -> object:
+        outer = variable.set(value_for(request))
+        try:
+            return sync(handler, request)
+        finally:
+            variable.reset(outer)
+
+    @functools.wraps(awaited)
+    async def get_response_async(handler: Any, request: Any) -> object:
+        outer = variable.set(value_for(request))
+        try:
+            return await awaited(handler, request)
+        finally:
+            variable.reset(outer)
+
+    BaseHandler.get_response, BaseHandler.get_response_async = get_response, get_response_async
 
 
 def hook_dispatch(cls: Any, wrap_handlers: Callable[[Any, Any], None]) -> None:
@@ -242,6 +269,8 @@ def follow_connections(connection_of: Callable[[Any], Any]) -> None:
         finally:
             if not is_refused:
                 ours.end(None if has_ended else False)
+            if db.connection is None:
+                ours.is_special = ours.sets_isolation = False
 
     @_patches(BaseDatabaseWrapper, "set_autocommit")
     def set_autocommit(original: Any, patched: str, db: Any, autocommit: bool, *args: object, **kwargs: object) -> None:
@@ -254,6 +283,65 @@ def follow_connections(connection_of: Callable[[Any], Any]) -> None:
     def enter(original: Any, patched: str, atomic: Any) -> None:
         original(atomic)
         connection_of(get_connection(atomic.using)).entered_atomic()
+
+
+def share_queries(connection_of: Callable[[Any], Any]) -> None:
+    """Above the cursor, so that a hit opens no connection, and nothing that logs or counts queries sees it."""
+
+    @_patches(SQLCompiler, "execute_sql")
+    def execute_sql(original: Any, patched: str, compiler: Any, *args: Any, **kwargs: Any) -> object:
+        ours, ask = connection_of(compiler.connection), functools.partial(original, compiler, *args, **kwargs)
+        if not ours.may_share():
+            return ask()
+        kind, streams = (*args, kwargs.get("result_type", MULTI))[0], (*args[1:], kwargs.get("chunked_fetch"))[0]
+        if kind not in (MULTI, SINGLE) or streams or compiler.connection.needs_rollback:
+            return unshared(ask)
+        try:
+            built = compiler.as_sql()
+        except EmptyResultSet:
+            return iter([]) if kind == MULTI else None
+
+        def run() -> object:
+            compiler.as_sql = lambda: built  # building it is most of a query's cost
+            try:
+                return ask()
+            finally:
+                del compiler.as_sql
+
+        def give(answer: Answer) -> object:
+            compiler.connection.validate_thread_sharing()
+            rows, width = answer.rows, compiler.col_count
+            if kind == SINGLE:
+                return rows[0][:width] if rows else None
+            return [[row[:width] for row in rows] if compiler.has_extra_select else list(rows)] if rows else []
+
+        # On an event loop, Django must still refuse the query.
+        return unshared(run) if asyncio._get_running_loop() else ours.share(*built, run, give)
+
+    def execute(original: Any, patched: str, wrapper: Any, sql: Any, params: Any = None) -> object:
+        ours = connection_of(wrapper.db)
+        if (
+            not ours.may_share()
+            or type(sql) is not str
+            or wrapper.db.needs_rollback
+            or getattr(wrapper.cursor, "name", None)
+        ):
+            return original(wrapper, sql, params)
+
+        def give(answer: Answer) -> object:
+            wrapper.cursor = BufferedCursor(wrapper.cursor, answer.description, answer.rows, answer.rowcount)
+            return wrapper.cursor
+
+        return ours.share(sql, params, lambda: original(wrapper, sql, params), give)
+
+    _patches(CursorWrapper, "execute")(execute)
+    _patches(CursorDebugWrapper, "execute")(execute)
+
+    def in_order_to_write(original: Any, patched: str, /, *args: Any, **kwargs: Any) -> object:
+        return unshared(original, *args, **kwargs)
+
+    _patches(QuerySet, "get_or_create", "update_or_create", "delete")(in_order_to_write)
+    _patches(Model, "save_base", "delete")(in_order_to_write)
 
 
 def _patches(owner: Any, *names: str) -> Callable[[Callable[..., Any]], None]:

@@ -11,6 +11,7 @@ from cacheguard.adapter import ASYNC, IO, SYNC, CachedView, Declaration, PolicyF
 from . import private
 from .class_views import handler_visit, instance_of, is_rest_framework
 from .orm import Models
+from .queries import label, sharing_queries
 from .scope import current_request
 from .shared import default_site, rules
 from .visit import DjangoVisit
@@ -96,7 +97,13 @@ def wrap(view: Any, declaration: Declaration | None = None) -> Any:
 async def _serve(io: IO, cached: CachedView, visit: DjangoVisit) -> Any:
     outer = current_request.set(visit.request)
     try:
-        return await default_site().pages.serve(io, cached, visit)
+        if not cached.shares_queries:
+            return await default_site().pages.serve(io, cached, visit)
+        with sharing_queries(cached, visit.request, visit.arguments) as queries:
+            response = await default_site().pages.serve(io, cached, visit)
+        if queries and (queries.spared or queries.sent or not getattr(response, "is_rendered", True)):
+            label(response, queries)
+        return response
     finally:
         current_request.reset(outer)
 

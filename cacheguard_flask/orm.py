@@ -1,5 +1,6 @@
 """Has the app's guard follow SQLAlchemy: Flask-SQLAlchemy by itself, and otherwise as CACHEGUARD_SQLALCHEMY says."""
 
+import functools
 import importlib
 import pkgutil
 from typing import Any
@@ -7,7 +8,9 @@ from typing import Any
 from flask import Flask, appcontext_pushed, request_started
 
 from cacheguard import ConfigurationError, Guard
-from cacheguard.adapter import settings
+from cacheguard.adapter import follower_of, settings
+
+from .queries import request_queries
 
 
 class Rows:
@@ -45,4 +48,5 @@ class Rows:
             )
 
     def _start(self, source: object) -> None:
+        follower_of(self._guard).request_queries = functools.partial(request_queries, self._app)
         importlib.import_module("cacheguard_sqlalchemy").follow(self._guard, source, self._models, self._filters)

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
 
-from flask import Flask
+from flask import Flask, after_this_request
 from flask.views import MethodView
 
 from cacheguard.adapter import SYNC, Declaration, PolicyFields, PolicySpec, Site, run, view_identity
@@ -13,6 +13,7 @@ from cacheguard.adapter import SYNC, Declaration, PolicyFields, PolicySpec, Site
 from . import private
 from .host import current_site
 from .inner import InnerVisit
+from .queries import label, share_queries
 from .visit import FlaskVisit
 
 View = TypeVar("View", bound=Callable[..., Any])
@@ -55,7 +56,14 @@ def _serve(
     pages = current_site().pages
     if (cached := pages.view(context.request.endpoint or view.__qualname__, declaration)) is None:
         return context.app.ensure_sync(view)(*args, **kwargs)
-    return run(pages.serve(SYNC, cached, kind(context, view, args, kwargs, identity)))
+    if not cached.shares_queries:
+        return run(pages.serve(SYNC, cached, kind(context, view, args, kwargs, identity)))
+    queries = share_queries(context, cached)
+    try:
+        return run(pages.serve(SYNC, cached, kind(context, view, args, kwargs, identity)))
+    finally:
+        if queries and (queries.spared or queries.sent):
+            after_this_request(functools.partial(label, queries))
 
 
 def _only_dispatches_to(routed: Any, handler: object) -> bool:

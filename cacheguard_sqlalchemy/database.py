@@ -7,8 +7,9 @@ from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 from sqlalchemy import Engine, event
+from sqlalchemy.util import greenlet_spawn
 
-from cacheguard.adapter import IO, Call, Connection, Follower, Kind, classify
+from cacheguard.adapter import IO, Call, Connection, Follower, Kind, SharedQueries, classify
 
 from . import private
 
@@ -23,10 +24,22 @@ class AlchemyConnection(Connection):
     def __init__(self, connection: Any) -> None:
         self._connection, dialect = weakref.proxy(connection), connection.dialect
         self.vendor, self.style = "mysql" if dialect.name == "mariadb" else dialect.name, dialect.paramstyle
-        self.address = _address(connection.engine)
+        self.place = _place(connection.engine)
 
     def identity(self) -> object:
         return self._connection.dialect
+
+    def address(self) -> str:
+        return f"{self.place} {self._connection.engine.url.username} {self._connection.dialect.driver}"
+
+    def request_queries(self) -> SharedQueries | None:
+        return next(filter(None, (each.request_queries() for each in self.followers())), None)
+
+    def isolation_setting(self) -> object:
+        return getattr(self._connection.connection.dbapi_connection, "isolation_level", None)
+
+    async def resume(self, io: IO, function: Callable[[], T]) -> T:
+        return await greenlet_spawn(function) if io.is_async else function()
 
     def cursor(self) -> Any:
         return self._connection.connection.cursor()
@@ -47,11 +60,11 @@ class AlchemyConnection(Connection):
         return AlchemyConnection.all_followers()
 
     def may_lag(self, table: str) -> bool:
-        if self.address in self.written:
+        if self.place in self.written:
             return False
         for primaries in AlchemyConnection.all_primaries():
             with contextlib.suppress(RuntimeError):  # Flask-SQLAlchemy's, outside its own app's context
-                if self.address in map(_address, primaries()):
+                if self.place in map(_place, primaries()):
                     return False
         return True
 
@@ -64,9 +77,9 @@ def connection_of(connection: Any) -> AlchemyConnection:
     return own.get("cacheguard") or own.setdefault("cacheguard", AlchemyConnection(connection))
 
 
-def _address(engine: Engine) -> object:
+def _place(engine: Engine) -> object:
     url = engine.url
-    return url.host, url.port, url.database, url.query.get("host"), url.query.get("port")
+    return url.host, url.port, url.database, *(url.query.get(name) for name in ("host", "port", "options"))
 
 
 def install(
@@ -75,6 +88,7 @@ def install(
     AlchemyConnection.all_followers, AlchemyConnection.all_primaries = followers, primaries
     for name in ("do_execute", "do_executemany", "do_execute_no_params"):
         _intercept(name)
+    private.share_queries(connection_of)
     private.around_transactions(lambda connection: vars(connection).get("cacheguard"))
 
 
@@ -93,10 +107,10 @@ def _intercept(name: str) -> None:
 
         connection, replace = connection_of(context.root_connection), functools.partial(private.replace_cursor, context)
         connection.execute(Call(sql, given[0] if given else None, name == "do_executemany", cursor, run, replace))
-        if context.execution_options.get("stream_results") or context.execution_options.get("yield_per"):
+        if private.streams(context):
             connection.note_stream(cursor)
         if classify(sql).kind is Kind.WRITE:
-            connection.written.add(connection.address)
+            connection.written.add(connection.place)
         return True
 
     event.listen(Engine, name, listener, insert=True)

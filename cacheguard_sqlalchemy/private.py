@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 from sqlalchemy.orm import PassiveFlag, Session, attributes
 from sqlalchemy.util import concurrency
 
-from cacheguard.adapter import ASYNC, IO, SYNC, BufferedCursor, holding, run
+from cacheguard.adapter import ASYNC, IO, SYNC, Answer, BufferedCursor, holding, run
 
 T = TypeVar("T")
 
@@ -46,6 +46,32 @@ def replace_cursor(context: Any, buffered: BufferedCursor) -> None:
         return buffered.fetchall()
 
     context.fetchall_for_returning = rows_once
+
+
+def streams(context: Any) -> bool:
+    options = context.execution_options
+    return bool(context._is_server_side or options.get("stream_results") or options.get("yield_per"))
+
+
+def share_queries(connection_of: Callable[[Any], Any]) -> None:
+    """Above the cursor's events, so that nothing that logs or counts queries sees a hit."""
+    kind: Any = Connection
+    original = kind._exec_single_context
+
+    @functools.wraps(original)
+    def execute(connection: Any, dialect: Any, context: Any, *rest: Any) -> object:
+        ours, run = connection_of(connection), functools.partial(original, connection, dialect, context, *rest)
+        if not ours.may_share() or context.executemany or streams(context):
+            return run()
+
+        def give(answer: Answer) -> object:
+            context.cursor = BufferedCursor(context.cursor, answer.description, answer.rows, answer.rowcount)
+            return context._setup_result_proxy()
+
+        params = None if context.no_parameters and not context.parameters[0] else context.parameters[0]
+        return ours.share(context.statement, params, run, give)
+
+    kind._exec_single_context = execute
 
 
 def around_transactions(ours: Callable[[Any], Any]) -> None:

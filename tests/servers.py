@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 import uuid
+from collections import Counter
 from pathlib import Path
 
 import psycopg
@@ -228,6 +229,7 @@ class Postgres(Process):
             capture_output=True,
         )  # fmt: skip
         options = ["-h", "127.0.0.1", "-p", port, "-k", "", "-F", "-c", "deadlock_timeout=100", "-N", 300]
+        options += ["-c", "shared_preload_libraries=pg_stat_statements"]
         super().__init__([tools / "postgres", "-D", "data", *options], port)
         until(lambda: "ready to accept" in self.log.read_text())
 
@@ -238,6 +240,16 @@ class Postgres(Process):
         with psycopg.connect(self.url(), autocommit=True) as connection:
             cursor = connection.execute(sql)
             return cursor.description and cursor.fetchone()[0]
+
+    def selects(self, database):
+        """How often the server has run each SELECT there, but for its own checks of foreign keys."""
+        self.ask("CREATE EXTENSION IF NOT EXISTS pg_stat_statements")
+        ours = f"dbid = (SELECT oid FROM pg_database WHERE datname = '{database.rpartition('/')[2]}')"
+        ours += " AND query NOT LIKE '%FOR KEY SHARE OF x'"
+        calls = (
+            f"SELECT query, sum(calls) FROM pg_stat_statements WHERE {ours} AND query ~* '^[\\s(]*select' GROUP BY 1"
+        )
+        return Counter(self.ask(f"SELECT json_object_agg(query, sum) FROM ({calls}) calls"))
 
     def new_database(self):
         self.ask(f"CREATE DATABASE {(name := f'shop_{uuid.uuid4().hex}')}")

@@ -53,3 +53,9 @@ class Signed:
         if not hmac.compare_digest(data[1:33], hmac.digest(self._key, body, "sha256")):
             raise ValueError("the signature does not match")
         return self._codec.loads(body)
+
+
+def signed_like(site: Codec, own: Codec) -> Codec:
+    """A codec of ours, behind the site's signature if it has one."""
+    signed = getattr(site, "signed", site)
+    return signed.around(own) if isinstance(signed, Signed) else own

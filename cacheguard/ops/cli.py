@@ -158,6 +158,7 @@ def _purge(parts: Parts, options: dict[str, Any], console: Console) -> int:
             raise settings.unknown("view", name, parts.engine.host.view_names())
     if options["all"]:
         try:
+            parts.pages.purge_queries()
             run(parts.engine.writer.drop_loaded_matching(SYNC, *parts.engine.own_keys()))
         except StoreDown:
             raise Unavailable("Redis cannot be reached, so the purge is not complete. Run it again.") from None
@@ -216,6 +217,8 @@ def _stats_view(stats: dict[str, Any]) -> Group:
         f"Workers: {len(workers)}. {amount(rates['reads'])} reads/s, hit rate {percent(rates['hit_rate'])}, "
         f"{amount(rates['loads'])} loads/s, local memory {size(sum(worker['local_bytes'] for worker in workers))}"
     )
+    if spared := sum(each["counts"]["spared"] for each in stats["sources"]):
+        shown.append(f"Queries that the database was spared: {amount(spared)}, now {amount(rates['spared'])} a second")
     counted = ("local_hits", "store_hits", "stale", "misses", "missing", "loads", "waits", "denied", "refused")
     sources = [
         (each["source"], each["policy"], *(amount(counts[name]) for name in counted), amount(each["rates"]["loads"]),

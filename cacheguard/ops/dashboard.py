@@ -76,6 +76,7 @@ def _main(stats: dict[str, Any], filters: list[dict[str, Any]]) -> _Html:
         ("Hit rate", percent(rates["hit_rate"])),
         ("Reads a second", amount(rates["reads"])),
         ("Database loads a second", amount(rates["loads"])),
+        *([("Queries spared a second", amount(rates["spared"]))] if rates["spared"] else []),
         ("Turned away a second", amount(rates["refused"] + rates["denied"] + rates["invalid"])),
         ("Workers", len(workers)),
         ("Local memory", size(sum(worker["local_bytes"] for worker in workers))),

@@ -15,7 +15,7 @@ from cacheguard.read.variants import Redirect
 from cacheguard.runtime.io import SYNC, run
 from cacheguard.stores.entry import COOLING, REDIRECT, UNCACHEABLE, Entry
 from cacheguard.stores.keys import DEPENDENTS, owner
-from cacheguard.stores.marks import ANY_TABLE, ROWS, split
+from cacheguard.stores.marks import ANY_TABLE, PURGED, ROWS, split
 
 
 def explain(parts: Parts, subject: str, base_url: str | None = None) -> dict[str, Any]:
@@ -34,12 +34,14 @@ def explain(parts: Parts, subject: str, base_url: str | None = None) -> dict[str
 
 
 def _url(parts: Parts, url: str) -> dict[str, Any]:
-    internal = send_internal(parts.engine.host, url, InternalRequest(capture=True), {})
+    internal = send_internal(parts.engine.host, url, InternalRequest(capture=True, shares_queries=True), {})
     facts: dict[str, Any] = {"url": url, "status": internal.status}
     if not internal.source:
         return {**facts, "would be stored": f"no: the request reaches no cached view ({internal.answer})"}
     facts |= {"view": internal.source.name, **_policy(internal.source.policy, internal.origin)}
     facts["would be stored"] = "yes" if internal.page else f"no: it {internal.reason or f'raised {internal.error!r}'}"
+    if queries := internal.queries:
+        facts["queries"] = f"{queries.spared} spared, {queries.sent} sent to the database"
     if internal.page:
         facts["also depends on"] = ", ".join(internal.page.reads) or "nothing"
     return {**facts, "key": internal.key, **_entry(parts, internal.key)} if internal.key else facts
@@ -93,7 +95,9 @@ def _dependencies(parts: Parts, stamps: Collection[str]) -> dict[str, str]:
         if name.startswith(prefix) and FAMILY not in name
     ]
     marks = [split(name)[1] for name in stamps if name.startswith(ROWS)]
-    rows = ["every table" if mark == ANY_TABLE else mark.rstrip("-") for mark in marks if not mark.endswith("!")]
+    rows = [
+        "every table" if mark == ANY_TABLE else mark.rstrip("-") for mark in marks if not mark.endswith(("!", PURGED))
+    ]
     entries = [shown_key(owner(name)) for name in stamps if name.startswith(DEPENDENTS)]
     more = {"rows": _listed(rows), "made from": _listed(entries)}
     return {"tags": ", ".join(tags) or "none", **{name: text for name, text in more.items() if text}}

@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote_to_bytes, urlsplit
 
 from cacheguard.pages.page import Page
 from cacheguard.read.request import Result, Source
+from cacheguard.rows.sharing import SharedQueries
 from cacheguard.runtime.host import Host
 
 INTERNAL = "cacheguard.internal"  # not an HTTP_ name, so no visitor can send it
@@ -22,6 +23,7 @@ class InternalRequest:
     capture: bool = False  # render and judge the page, but neither read nor fill the cache
     lead: float | None = None
     compare: tuple[str, ...] = ()  # reads whose values are wanted back, as `agreed`
+    shares_queries: bool = False  # otherwise its page is made from the database, and so lasts a whole `ttl`
 
     source: Source | None = None  # None: the request reached no cached view
     origin: str = ""
@@ -29,6 +31,7 @@ class InternalRequest:
     agreed: str = ""
     page: Page | None = None
     result: Result | None = None
+    queries: SharedQueries | None = None
     reason: str | None = None  # why it was not stored
     error: Exception | None = None
     status: int = 0

@@ -24,10 +24,14 @@ class CachedView:
         vary = source.policy.vary
         self.declared = (*(f"env:{environ_name(h)}" for h in vary.headers), *(f"cookie:{c}" for c in vary.cookies))
         self.trims_query = vary.query is not None or bool(vary.ignore_query)
+        # Only where the policy asks for it: the scope "user" alone makes a page live, but shares nothing.
+        self.shares_queries = source.live and source.policy.sets("live") and not source.policy.strong
         self.foreground: set[tuple[str, ...]] = set()  # reads that a clean request has failed to reproduce
 
 
 class _Replay(Load):
+    for_page = True
+
     def is_missing(self, value: Page) -> bool:
         return value.status == 404
 
@@ -88,12 +92,7 @@ class Render(_Replay):
         return Page(404, (), b"", raised="404")
 
     def fallback(self, source: Source) -> object:
-        fallback = source.policy.fallback
-        if callable(fallback):
-            return self.visit.fall_back(fallback)
-        body = fallback.read_bytes() if isinstance(fallback, Path) else fallback
-        body = body if isinstance(body, bytes) else str(body).encode()
-        return self.visit.respond(Page(200, (("Content-Type", "text/html; charset=utf-8"),), body), "")
+        return fallback_page(self.visit, source.policy.fallback)
 
     def detached(self, io: IO, old: Page) -> tuple[Load, IO] | None:
         """The same page from a clean request. Only what the policy declares, and Accept, is carried over."""
@@ -121,3 +120,11 @@ class Render(_Replay):
             raise Unshared("uncacheable")
 
         return _Replay(load), SYNC
+
+
+def fallback_page(visit: Visit, fallback: Any) -> object:
+    if callable(fallback):
+        return visit.fall_back(fallback)
+    body = fallback.read_bytes() if isinstance(fallback, Path) else fallback
+    body = body if isinstance(body, bytes) else str(body).encode()
+    return visit.respond(Page(200, (("Content-Type", "text/html; charset=utf-8"),), body), "")

@@ -5,24 +5,26 @@ A request that disagrees on those reads moves on to a second key, made of its ow
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextvars import ContextVar
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from cacheguard.config import settings
-from cacheguard.config.codecs import Codec, Signed
+from cacheguard.config.codecs import signed_like
 from cacheguard.config.policies import Declaration, compile_glob
-from cacheguard.config.policy import Policy
+from cacheguard.config.policy import NO_FALLBACK, Policy
 from cacheguard.errors import TooManyMisses, Unavailable
 from cacheguard.pages.internal import INTERNAL, InternalRequest
 from cacheguard.pages.page import FORMAT, Page, PageCodec, agreement, cache_status, kept_query, not_modified
-from cacheguard.pages.render import CachedView, Render
+from cacheguard.pages.render import CachedView, Render, fallback_page
 from cacheguard.pages.visit import Visit
 from cacheguard.read.engine import Engine
 from cacheguard.read.request import MISS, Result, Unshared
+from cacheguard.rows.sharing import QueryCache, SharedQueries
 from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.stores.keys import digest
+from cacheguard.stores.marks import PURGED
 
 _MAX_DEPTH = 4
 _HIT = cache_status("hit")
@@ -33,14 +35,15 @@ _serving = ContextVar("cacheguard.serving", default=False)  # a view inside a ca
 class Pages:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._local = engine, engine.local.get
-        signed = getattr(engine.codec, "signed", engine.codec)
-        self._codec: Codec = signed.around(PageCodec()) if isinstance(signed, Signed) else PageCodec()
+        self._codec, self.query_cache = signed_like(engine.codec, PageCodec()), QueryCache(engine)
+        self.names_live_views = any(rule.policy and rule.policy.sets("live") for rule in engine.policies.views)
         self._views: dict[tuple[str, Declaration | None], CachedView | None] = {}
 
     def view(self, name: str, declaration: Declaration | None = None) -> CachedView | None:
         """None if this call of the view is not to be cached."""
-        if _serving.get():
-            return None
+        return None if _serving.get() else self.routed_view(name, declaration)
+
+    def routed_view(self, name: str, declaration: Declaration | None) -> CachedView | None:
         try:
             return self._views[name, declaration]
         except KeyError:
@@ -56,14 +59,44 @@ class Pages:
         self._views[name, declaration] = view
         return view
 
+    def queries(
+        self,
+        view: CachedView | None,
+        environ: Mapping[str, Any],
+        arguments: Mapping[str, Any],
+        earlier: SharedQueries | None = None,
+    ) -> SharedQueries | None:
+        """For a request that has been routed to this view. None if its queries go to the database.
+
+        `earlier` is what it has used so far.
+        """
+        internal = environ.get(INTERNAL)
+        if not view or not view.shares_queries or environ.get("REQUEST_METHOD") not in ("GET", "HEAD"):
+            return None
+        if not self._engine.host.caches or (internal and not internal.shares_queries):
+            return None
+        queries = self.query_cache.for_request(view.source, arguments)
+        if earlier:
+            queries.spared, queries.sent = earlier.spared, earlier.sent
+        if internal:
+            internal.queries = queries
+        return queries
+
     def unmatched_rules(self) -> list[str]:
         names = self._engine.host.view_names()
         unmatched = [rule.glob for rule in self._engine.policies.views if not any(map(rule.regex.fullmatch, names))]
         return [f"VIEWS matches no view: {settings.unknown('view', glob, names)}" for glob in unmatched]
 
     def purge(self, urls: Iterable[str] = (), views: Iterable[str] = ()) -> None:
-        run(self._engine.invalidate_tags(SYNC, list(map(_path_of, urls)), "path"))
-        run(self._engine.invalidate_tags(SYNC, {name for glob in views for name in self.named(glob) or [glob]}, "view"))
+        paths, names = list(map(_path_of, urls)), {name for glob in views for name in self.named(glob) or [glob]}
+        if paths or names:
+            self.purge_queries()
+        run(self._engine.invalidate_tags(SYNC, paths, "path"))
+        run(self._engine.invalidate_tags(SYNC, names, "view"))
+
+    def purge_queries(self) -> None:
+        """Before any page, or that would be made of the same old rows again."""
+        run(self._engine.writer.invalidate(SYNC, [self._engine.followed.space + PURGED]))
 
     def named(self, glob: str) -> list[str]:
         """The views that have this name, or that match it."""
@@ -134,9 +167,7 @@ class Pages:
                 raise
             return visit.respond(refusal_page(error), cache_status(_UNSTORED, "refused"))
         if result.outcome == "fallback":
-            return visit.label(
-                result.value, [("Cache-Control", "no-store"), ("Cache-Status", cache_status(_UNSTORED, "fallback"))]
-            )
+            return _as_fallback(visit, result.value)
         if result.outcome != "miss":
             return result
         if visit.may_answer_304 and (short := not_modified(result.value, visit.environ.get("HTTP_IF_NONE_MATCH", ""))):
@@ -165,8 +196,18 @@ class Pages:
         )
         try:
             return visit.label(await visit.call_view(io), [("Cache-Status", status)])
+        except Unavailable as error:  # the policy's limits have refused one of its queries
+            if not view.shares_queries or reason == "method":
+                raise
+            if view.policy.fallback is NO_FALLBACK or isinstance(error, TooManyMisses):
+                return visit.respond(refusal_page(error), cache_status(_UNSTORED, "refused"))
+            return _as_fallback(visit, await io.result(fallback_page(visit, view.policy.fallback)))
         finally:
             _serving.reset(outer)
+
+
+def _as_fallback(visit: Visit, response: Any) -> Any:
+    return visit.label(response, [("Cache-Control", "no-store"), ("Cache-Status", cache_status(_UNSTORED, "fallback"))])
 
 
 def _path_of(url: str) -> str:

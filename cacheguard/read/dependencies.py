@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from cacheguard.read.transactions import Transaction
+from cacheguard.stores.marks import PURGED
 
-MAX_ENTRIES = 100_000  # a load that reads more is not stored
+MAX_ENTRIES = 100_000  # and stamps. A load that reads more is not stored
 MAX_PINS = 200  # values of one table's keys. A load that reads more depends on the whole table
+_PURGED = "}" + PURGED
 
 
 class Moment(NamedTuple):
@@ -32,13 +34,16 @@ class Dependencies:
         self.is_private = False  # it saw changes that are not even in the database yet
         self.overtaken = False  # something that it read has ended already
 
-    def add_entry(self, key: str, identity: bytes, stamps: Mapping[str, str], until: float) -> None:
+    def add_entry(self, key: str | None, identity: bytes, stamps: Mapping[str, str], until: float) -> None:
         self.until = min(self.until, until)
-        if len(self.entries) >= MAX_ENTRIES or self.entries.setdefault(key, identity) != identity:
+        if len(self.entries) + len(self.stamps) >= MAX_ENTRIES or (
+            key is not None and self.entries.setdefault(key, identity) != identity
+        ):
             self.overtaken = True
             return
         for name, stamp in stamps.items():
-            self.overtaken |= self.stamps.setdefault(name, stamp) != stamp
+            if key is not None or not name.endswith(_PURGED):
+                self.overtaken |= self.stamps.setdefault(name, stamp) != stamp
 
     def add_rows(self, marks: Iterable[str], columns: Iterable[tuple[str, str]], moment: Moment) -> None:
         for mark in marks:

@@ -23,6 +23,7 @@ from cacheguard.stores.marks import ANY_TABLE, EVERYTHING, Tables, deletion, not
 from cacheguard.stores.watch import Watch
 
 _ASK_AGAIN, _ASK_AGAIN_UNWATCHED = 60.0, 1.0  # seconds
+_BUSY_FOR = 3600.0
 _DRIFT = 2e-4  # by which two clocks' speeds may differ
 _FOLLOW_MS = 600_000  # until a load has ended, and says how long its entry needs
 
@@ -36,6 +37,7 @@ class FollowedTables(PerProcess):
     def _start_afresh(self) -> None:
         self._copy: tuple[Tables, Watch | None, float] = ({}, None, 0.0)  # and when it is due
         self._skipped: dict[str, float] = {}  # when each table was last written without telling the store
+        self._written_at: dict[str, int] = {}  # by the store's clock
         self._heard = (0, 0.0)  # a time by the store's clock, and when it had reached this process
         self.migrated_at = 0.0  # when a load last found that the schema may have changed
 
@@ -67,6 +69,10 @@ class FollowedTables(PerProcess):
         if missing := [(table, column) for table, column in columns if column not in tables.get(table, ())]:
             await self._ask(io, missing)
 
+    def is_busy(self, table: str) -> bool:
+        """Whether a load of this process has found that the table was written within the last hour."""
+        return table in self._written_at and self._written_at[table] > self._store_time(monotonic() - _BUSY_FOR)
+
     def may_skip(self, table: str) -> bool:
         """For a write that has been committed. True if the store need not hear of it."""
         tables, watch, _ = self._copy
@@ -89,6 +95,7 @@ class FollowedTables(PerProcess):
 
         written = dict(zip(marks, found.written, strict=True))
         missed = [mark for mark, moment in read.marks.items() if is_after(written[mark], moment)]
+        self._written_at |= {table: written[table] for table, _ in read.columns if written.get(table)}
         if EVERYTHING in missed:
             self.migrated_at = monotonic()
         for (table, column), moment in read.columns.items():

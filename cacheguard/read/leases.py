@@ -58,7 +58,7 @@ class Lease:
         self.store, self.key, self.token = store, request.key, token
         # An exact key has no variants, but must not pass one caller's value off as everyone's.
         self.watches = (LOCALE, USER) if request.may_vary or request.audience is VERBATIM else ()
-        self.agreed, self.live = request.agreed, request.source.live
+        self.agreed, self.live, self.for_page = request.agreed, request.source.live, request.load.for_page
         self.began = self.renewed_at = monotonic()
         self.ends = self.began + request.source.policy.load_timeout
         if request.user and USER not in request.agreed:
@@ -107,8 +107,8 @@ def running_loads() -> list[Lease]:
     return leases
 
 
-def note_entry(store: Store, key: str, identity: bytes, stamps: Mapping[str, str] | None, until: float) -> None:
-    """The running code has read this entry, so every load that it is part of ends with it."""
+def note_entry(store: Store, key: str | None, identity: bytes, stamps: Mapping[str, str] | None, until: float) -> None:
+    """The running code has read this entry, so every load that it is part of ends with it. A query has no key."""
     for lease in running_loads():
         made_from = lease.dependencies()
         if lease.store is store:

@@ -36,12 +36,13 @@ _SEEN_OVERHEAD = 100
 class Copy:
     __slots__ = (
         "key", "data", "thaw", "size", "until", "life_end", "watches", "trackers", "stamps", "audiences", "counts",
-        "missing", "url", "hits", "credit", "queue", "identity", "fresh_until",
+        "missing", "url", "hits", "credit", "queue", "identity", "fresh_until", "name",
     )  # fmt: skip
 
     def __init__(self, request: Request, held: Held, watches: list[Watch], hot: bool) -> None:
         entry, value, source = held.entry, held.value, request.source
         self.key, self.url, self.identity = request.key, request.url, entry.identity
+        self.name = None if request.load.is_query else request.key  # by which it can be invalidated, or be hot
         self.fresh_until = held.read_at + entry.fresh_for
         self.counts = Counts() if type(value) is Redirect else source.counts
         self.data: Any = entry.data
@@ -126,7 +127,7 @@ class LocalTier(PerProcess):
         if holding.get() and running_loads():
             if now > copy.life_end:  # the load around us would inherit what little is left
                 return MISS
-            note_entry(self._store, key, copy.identity, copy.stamps, copy.fresh_until)
+            note_entry(self._store, copy.name, copy.identity, copy.stamps, copy.fresh_until)
         if not copy.hits:
             self._touched.add(copy)
         copy.hits += 1
@@ -239,7 +240,8 @@ class LocalTier(PerProcess):
             copy.counts.local_hits += hits
             if copy.missing:
                 copy.counts.missing += hits
-            self._counters.keys.count(copy.key, hits, copy.url)
+            if copy.name is not None:
+                self._counters.keys.count(copy.name, hits, copy.url)
 
     def _remove(self, copy: Copy) -> None:
         self._touched.discard(copy)

@@ -151,14 +151,14 @@ class Read:
         if not reader.has_read:
             reader.has_read = True
             reader.on_first_read()
-        self.tally = reader.counters.keys.count(request.key, 1, request.url)
+        is_query = request.load.is_query
+        self.tally = Tally(None) if is_query else reader.counters.keys.count(request.key, 1, request.url)
         # A transaction that has written may use what others stored, unless it has changed what that rests on.
         has_changes = uncommitted()
         if request.purpose == "alone" or (joined.get() and hidden((request.key, *request.tags))):
             return self._load_alone()
-        mode: Mode = (  # stores/base.py explains the modes
-            "peek" if has_changes or request.purpose == "peek" else "steal" if request.purpose == "refresh" else "need"
-        )
+        only_peeks = request.purpose == "peek" or (has_changes and not is_query)
+        mode: Mode = "peek" if only_peeks else "steal" if request.purpose == "refresh" else "need"  # see stores/base.py
         try:
             return await self._search(mode)
         except StoreDown as down:
@@ -362,7 +362,8 @@ class Read:
                 self.request.source.counts.missing += 1
         if holding.get():
             until = monotonic() + (fresh_for if fresh_for > 0 else _COOL_FOR)
-            note_entry(self.store, self.request.key, entry.identity, entry.stamps, until)
+            key = None if self.request.load.is_query else self.request.key
+            note_entry(self.store, key, entry.identity, entry.stamps, until)
         return Result(value, outcome, entry.raises, fresh_for, False, bool(error), error, self.in_outage)
 
     # Loading and storing
@@ -426,7 +427,9 @@ class Read:
             entry, value = encode(request.source, value, raises)
         finally:
             holding.reset(outer)
-        if (lease.made_from and lease.made_from.saw_uncommitted) or (joined.get() and uncommitted()):
+        # A query's load knows exactly which tables it has read, and has checked those itself.
+        saw_uncommitted = (lease.made_from and lease.made_from.saw_uncommitted) or (joined.get() and uncommitted())
+        if saw_uncommitted and not request.load.is_query:
             return await self._unshared(lease, value, raises)
         if lease.context and lease.token and type(value) is not Redirect:
             if request.may_vary or USER in lease.context:
@@ -459,6 +462,8 @@ class Read:
         return Result(value, "miss", raises, life, stored, bool(self.old), None, self.in_outage, self.verifies_denial)
 
     def _pass_up(self, entry: Entry | None, until: float) -> None:
+        if self.request.load.is_query:  # the loads around it have seen the query itself
+            return
         if entry:
             note_entry(self.store, self.request.key, entry.token, entry.stamps, until)
         elif self.reader.host.caches:

@@ -50,6 +50,8 @@ class Load:
     """How to compute a value. Pages and long lists subclass it."""
 
     may_be_unshared = False  # if its last result was for one caller only, nobody waits for the next
+    for_page = False
+    is_query = False  # it reads nothing but rows, and nobody knows its key: see rows/sharing.py
 
     def __init__(
         self, function: Callable[..., object], args: Sequence[object] = (), kwargs: Arguments = NO_ARGUMENTS

@@ -38,6 +38,8 @@ async def instead_of_waiting(io: IO, leases: Leases, caller: Caller, found: Foun
         return Next.LOAD_BESIDE  # on this thread's event loop, or below our signal handler
     if holder[:1] == CLAIM and request.purpose != "claim" and monotonic() >= caller.began + CLAIM_PATIENCE:
         return Next.OUST
+    if request.load.is_query and transactions.uncommitted():
+        return Next.LOAD_BESIDE  # we hold locks, which that load may be waiting for
     if found.meta == UNCACHEABLE and (request.load.may_be_unshared or transactions.current()):
         return Next.LOAD_BESIDE
     return None

@@ -64,6 +64,8 @@ class Catalog:
         self.read_at = monotonic()
         self.tables: dict[str, Table] = defaultdict(Table)
         self.functions = Functions(vendor, query)
+        self.volatile: set[str] = set()  # functions whose result depends on the time, the connection or chance
+        self.in_several_schemas: set[str] = set()
         if vendor == "sqlite":
             self._read_sqlite(query)
         elif vendor == "postgresql":
@@ -108,6 +110,7 @@ class Catalog:
         for table, column, kind in query(_SQLITE_ROWIDS):
             self._table(table).has_rowid = kind.lower() == "integer" and self._table(table).primary == column.lower()
         self._add_foreign_keys(query(_SQLITE_CASCADES))
+        self.volatile = {name.lower() for (name,) in query(_SQLITE_VOLATILE)}
         for kind, name, _, sql in things:
             if kind != "trigger":
                 table = self._table(name)
@@ -123,8 +126,10 @@ class Catalog:
         """None of these queries locks a table of the site's."""
         self._add_keys(query(_POSTGRESQL_KEYS))
         self._add_foreign_keys(query(_POSTGRESQL_CASCADES))
-        for name, is_plain, parent in query(_POSTGRESQL_TABLES):
+        self.volatile = {name for (name,) in query(_POSTGRESQL_VOLATILE)}
+        for name, is_plain, parent, has_namesakes in query(_POSTGRESQL_TABLES):
             self._table(name).is_plain &= is_plain
+            self.in_several_schemas |= {_plain_name(name)} if has_namesakes else set()
             if parent:
                 self._table(name).parents.add(_plain_name(parent))
                 self._table(parent).children.add(_plain_name(name))
@@ -188,9 +193,16 @@ SELECT t.name, f."table", f."to", f.on_update NOT IN ('NO ACTION', 'RESTRICT')
 FROM {_SQLITE_TABLES}, pragma_foreign_key_list(t.name) f
 WHERE f.on_update NOT IN ('NO ACTION', 'RESTRICT') OR f.on_delete NOT IN ('NO ACTION', 'RESTRICT')
 """
+_SQLITE_VOLATILE = "SELECT DISTINCT name FROM pragma_function_list WHERE type = 's' AND NOT flags & 2048"
 
+# A "stable" function may depend on settings such as the time zone, which are the same for all of the site.
+_POSTGRESQL_VOLATILE = """
+SELECT DISTINCT lower(proname) FROM pg_proc WHERE provolatile = 'v'
+    OR provolatile = 's' AND (pronargs = 0 OR proname ~ '^(pg_|has_|txid_|current_|to_reg|age$)')
+"""
 _POSTGRESQL_TABLES = f"""
-SELECT DISTINCT c.relname::text, c.relkind IN ('r', 'p') AND NOT c.relrowsecurity, parent.relname::text
+SELECT DISTINCT c.relname::text, c.relkind IN ('r', 'p') AND NOT c.relrowsecurity AND c.relpersistence != 't',
+    parent.relname::text, count(*) OVER (PARTITION BY c.relname) > 1
 FROM pg_class c LEFT JOIN pg_inherits i ON i.inhrelid = c.oid LEFT JOIN pg_class parent ON parent.oid = i.inhparent
 WHERE c.relkind IN ('r', 'p', 'v', 'm', 'f') AND c.relnamespace {NOT_BUILT_IN}
 """

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import weakref
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
@@ -15,9 +15,14 @@ from cacheguard.rows.database import Database
 from cacheguard.rows.follower import Follower
 from cacheguard.rows.statements import Kind, Statement
 
+_usual_isolation: dict[Hashable, bool] = {}  # so that a request which is all hits need not ask
+
 
 class Transactional(Database):
     transaction: Transaction | None = None
+    on_read: Callable[[Call], None] | None = None  # called after each query, with its rows still to be fetched
+    is_special = False  # it has a role, a time zone or a temporary table that other connections lack
+    sets_isolation = False  # in SQL, so that the driver's setting says nothing of it
     _reads_committed: bool | None = None  # whether each statement of the open transaction has a new snapshot
     _streams: "weakref.WeakKeyDictionary[Any, float] | None" = None
 
@@ -134,9 +139,27 @@ class Transactional(Database):
         latest = min([monotonic(), *(self._streams or {}).values()])
         if self.transaction is None or self.snapshot_at is None:
             return latest
+        is_new = not self.in_transaction() if self.vendor == "sqlite" else self._takes_new_snapshots()
+        return latest if is_new else min(latest, self.snapshot_at)
+
+    def sees_what_others_see(self) -> bool:
+        """But for its own changes. A transaction that has asked for one snapshot must not be given newer rows."""
+        if self.is_special or self.vendor == "sqlite" or self.commits_at_once():
+            return not self.is_special
+        if self.sets_isolation:
+            return self._takes_new_snapshots() and not self.has_failed()
+        kind = (self.identity(), self.isolation_setting())
+        if kind not in _usual_isolation and not self.has_failed():
+            _usual_isolation[kind] = self._takes_new_snapshots()
+        return not self.has_failed() and _usual_isolation[kind]
+
+    def isolation_setting(self) -> Hashable:
+        return getattr(self.driver(), "isolation_level", None)
+
+    def _takes_new_snapshots(self) -> bool:
+        self.catch_up()
         if self._reads_committed is None and self.vendor == "postgresql" and not self.has_failed():
             self._reads_committed = False
             with contextlib.suppress(Exception):  # the site's own query will meet the error too
                 self._reads_committed = self.query("SHOW transaction_isolation")[0][0].startswith("read ")
-        is_new = not self.in_transaction() if self.vendor == "sqlite" else self._reads_committed
-        return latest if is_new else min(latest, self.snapshot_at)
+        return bool(self._reads_committed)

@@ -1,36 +1,67 @@
 """Every statement of the site passes through here, on its way to reads.py, writes.py or commits.py.
 
-An ORM's adapter subclasses `Connection`, calls `execute` for each statement, and says when a transaction ends.
+An ORM's adapter subclasses `Connection`, calls `execute` for each statement, and says when a transaction ends. Further
+out, above whatever logs or counts queries, it lets `share` answer them: see sharing.py.
 """
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+import re
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
 from cacheguard.read.leases import holding
+from cacheguard.rows.answers import Answer
 from cacheguard.rows.changes import Change
 from cacheguard.rows.commits import Transactional
 from cacheguard.rows.cursors import Call
 from cacheguard.rows.queries import rows_read, rows_with_keys
 from cacheguard.rows.reads import note_rows
+from cacheguard.rows.sharing import SharedQueries
 from cacheguard.rows.statements import UNKNOWN, Kind, Statement, classify
 from cacheguard.rows.writes import end_everything, report, run_write
 
+T = TypeVar("T")
+
+_asks_database = ContextVar("cacheguard.asks_database", default=False)
+_SETS = re.compile(r"(?:^|;)\s*+(?:set|begin|start|create\s+temp\w*)\b|\bset_config\b", re.I)
+_SPECIAL = re.compile(r"\b(?:role|authorization|time\s*zone|create\s+temp\w*)\b", re.I)
+
+
+def unshared(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call it, and let its queries go to the database."""
+    outer = _asks_database.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _asks_database.reset(outer)
+
 
 class Connection(Transactional):
+    @abstractmethod
+    def request_queries(self) -> SharedQueries | None:
+        """Those of the request that is being served, if its policy shares them."""
+
+    def may_share(self) -> bool:
+        return self.request_queries() is not None and not _asks_database.get()
+
+    def share(self, sql: str, params: Any, run: Callable[[], T], give: Callable[[Answer], T]) -> T:
+        """`run` asks the database in the ORM's own way. `give` makes the same result of a stored answer."""
+        queries, run_alone = self.request_queries(), functools.partial(unshared, run)
+        return queries.serve(self, sql, params, run_alone, give) if queries else run()
+
     def execute(self, call: Call) -> Any:
         statement = classify(call.sql)
         self.catch_up()
         if statement.calls and self.vendor == "postgresql" and statement.calls & self.functions().writing:
             statement = UNKNOWN
+        if statement.kind not in (Kind.READ, Kind.WRITE) or "set_config" in statement.calls or ";" in call.sql:
+            self._note_settings(call)
         if statement.kind is Kind.READ:
-            if holding.get():
-                self.note_uncommitted()
-                note_rows(self, functools.partial(rows_read, self, statement, call.sql, call.params))
-            self.snapshot_at = self.snapshot_at or monotonic()
-            return call.run(call.params)
+            return self._read(statement, call)
         if statement.kind is Kind.WRITE:
             return run_write(self, statement, call)
         if statement.kind is not Kind.UNKNOWN:
@@ -40,6 +71,18 @@ class Connection(Transactional):
             if self.vendor == "sqlite" and call.cursor.description:  # it is done only after its last row
                 call.read_rows()
             return result
+
+    def _read(self, statement: Statement, call: Call) -> Any:
+        if holding.get():
+            self.note_uncommitted()
+            note_rows(self, functools.partial(rows_read, self, statement, call.sql, call.params))
+        if queries := self.request_queries():
+            queries.note_sent(by_load=bool(self.on_read))
+        self.snapshot_at = self.snapshot_at or monotonic()
+        result = call.run(call.params)
+        if self.on_read:
+            self.on_read(call)
+        return result
 
     @contextlib.contextmanager
     def around(self, statement: Statement) -> Iterator[None]:
@@ -55,6 +98,12 @@ class Connection(Transactional):
                 end_everything(self)
             else:
                 report(self, [Change(table) for table in statement.tables])
+
+    def _note_settings(self, call: Call) -> None:
+        if _SETS.search(call.sql):
+            text = f"{call.sql} {call.params}"
+            self.is_special |= bool(_SPECIAL.search(text))
+            self.sets_isolation |= "isolation" in text.lower()
 
     def migrated(self) -> None:
         end_everything(self)

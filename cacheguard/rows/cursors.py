@@ -8,8 +8,11 @@ Row = Sequence[Any]
 
 
 class BufferedCursor:
-    def __init__(self, cursor: Any, description: Any, rows: Iterable[Any]) -> None:
-        self.cursor, self.description, self._rest = cursor, description, iter(rows)
+    def __init__(self, cursor: Any, description: Any, rows: Iterable[Any], rowcount: int | None = None) -> None:
+        self.cursor: Any = cursor.cursor if type(cursor) is BufferedCursor else cursor
+        self.description, self._rest = description, iter(rows)
+        if rowcount is not None:
+            self.rowcount = rowcount
 
     def fetchone(self) -> Any:
         return next(self._rest, None)
@@ -38,14 +41,16 @@ class Call(NamedTuple):
     run: Callable[[Any], Any]  # takes the parameters, and runs the statement on `cursor`
     replace: Callable[[BufferedCursor], None]  # puts a stand-in in the cursor's place
 
-    def read_rows(self) -> list[Row]:
+    def read_rows(self, most: int | None = None) -> list[Any]:
         """The site can still fetch them afterwards."""
-        description, rows = self.cursor.description, self.cursor.fetchall()
-        if not hasattr(self.cursor, "scroll"):
-            self.replace(BufferedCursor(self.cursor, description, rows))
+        cursor, description = self.cursor, self.cursor.description
+        rows = cursor.fetchall() if most is None else cursor.fetchmany(most)
+        if not hasattr(cursor, "scroll"):
+            rest = iter(cursor.fetchone, None) if len(rows) == most else ()
+            self.replace(BufferedCursor(cursor, description, itertools.chain(rows, rest)))
         elif rows:
-            self.cursor.scroll(0, "absolute")
-        return as_tuples(rows)
+            cursor.scroll(0, "absolute")
+        return rows
 
 
 def as_tuples(rows: Iterable[Any]) -> list[Row]:

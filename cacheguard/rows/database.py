@@ -44,6 +44,17 @@ class Database(ABC):
     def autocommits(self) -> bool:
         """Whether the driver is set to commit each statement."""
 
+    @abstractmethod
+    def address(self) -> str:
+        """Names the database, the user and the tenant alike in every process."""
+
+    def tenant(self) -> str | None:
+        """If the connection itself knows whose schema it is in."""
+        return None
+
+    def holds_sessions(self, table: str) -> bool:
+        return table == "sessions"  # Flask-Session's
+
     def in_transaction(self) -> bool:
         """Whether one is open just now, whoever began it. Only the drivers of PostgreSQL and SQLite can say."""
         if self.vendor not in ("postgresql", "sqlite"):
@@ -71,6 +82,10 @@ class Database(ABC):
         """Run our own I/O from inside the ORM's synchronous code."""
         coroutine: Coroutine[Any, Any, T] = work(SYNC)  # type: ignore[assignment]
         return run(coroutine)
+
+    async def resume(self, io: IO, function: Callable[[], T]) -> T:
+        """Run the ORM's synchronous code from inside `wait`."""
+        return function()
 
     def query(self, sql: str, params: Sequence[object] | None = None) -> list[Row]:
         with contextlib.closing(self.cursor()) as cursor:

@@ -1,6 +1,7 @@
 """One cache's side of following rows: it turns a change into the keys that end, and sends them."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
 
 from cacheguard.filters.filter import Filter
 from cacheguard.filters.screen import Filters
@@ -22,6 +23,7 @@ class Follower:
         self._followed, self._space = engine.followed, engine.followed.space
         self.rules: Callable[[], ModelRules] = ModelRules
         self.is_closed = False
+        self.request_queries: Callable[[], Any] = lambda: None  # set by a web framework that has no ORM of its own
 
     def start(self, rules: Callable[[], ModelRules]) -> None:
         """From now on an ORM reports its statements to this cache."""

@@ -20,10 +20,24 @@ class Given(NamedTuple):
         return [*self.literals, *(value for slot in self.slots for value in shape.values(slot, params))]
 
 
+class Step(NamedTuple):
+    """A join passes a pin on from this table: from the rows with those values in `pinned`, by their `joined`."""
+
+    table: str
+    written: str  # its name in SQL
+    pinned: str
+    joined: str
+
+
 class Pin(NamedTuple):
     column: str
     given: Given
-    through: tuple[tuple[str, str], ...] = ()  # the tables' columns that a join has passed it on from
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def lookups(self) -> int:
+        """How many queries it takes to learn its values."""
+        return sum(step.pinned != step.joined for step in self.steps)
 
 
 Choice = tuple[Pin, ...]  # each row that matters has one of these pins
@@ -39,6 +53,7 @@ class Reading(NamedTuple):
 class Query(NamedTuple):
     readings: tuple[Reading, ...]
     own_names: frozenset[str]  # of its common table expressions
+    unqualified: frozenset[str]  # the tables that it names without their schema
 
 
 class Write(NamedTuple):

@@ -6,11 +6,12 @@ which costs precision and nothing else.
 
 import logging
 from collections.abc import Iterator
+from typing import cast
 
 import sqlglot
 from sqlglot import exp
 
-from cacheguard.rows.parsed import Choice, Given, Pin, Query, Reading, Write
+from cacheguard.rows.parsed import Choice, Given, Pin, Query, Reading, Step, Write
 from cacheguard.rows.placeholders import SLOT
 from cacheguard.rows.statements import table_name
 
@@ -77,14 +78,19 @@ class _Scope:
                 if target and origin and target[0] is self and only in (None, target[1]):
                     links.append((target, origin))
         for _ in self.sources if links else ():
-            for (_, alias, column), (scope, origin_alias, origin_column) in links:
-                own, origin_table = self.choices[alias], _name(scope.sources[origin_alias])
-                for choice in scope.choices[origin_alias]:
-                    if all(pin.column == origin_column for pin in choice) and all(
-                        each[0].column != column for each in own
-                    ):
-                        step = (origin_table, origin_column)
-                        own.append(tuple(Pin(column, pin.given, (*pin.through, step)) for pin in choice))
+            for (_, alias, column), (scope, origin_alias, joined) in links:
+                own, source = self.choices[alias], scope.sources[origin_alias]
+                table, written = _name(source), ".".join(part.sql() for part in cast(exp.Table, source).parts)
+                for choice in list(scope.choices[origin_alias]):
+                    passed = tuple(
+                        Pin(column, pin.given, (*pin.steps, Step(table, written, pin.column, joined))) for pin in choice
+                    )
+                    if all(each[0].column != column or _lookups(passed) < _lookups(each) for each in own):
+                        own.append(passed)
+
+
+def _lookups(choice: Choice) -> int:
+    return sum(pin.lookups for pin in choice)
 
 
 def _query(tree: exp.Expr) -> Query | None:
@@ -107,7 +113,8 @@ def _query(tree: exp.Expr) -> Query | None:
         choices.update({id(source): scope.choices[alias] for alias, source in scope.sources.items()})
     tables = [table for table in tree.find_all(exp.Table) if table.name and not table.find_ancestor(exp.Lock)]
     readings = {Reading(_name(table), tuple(choices.get(id(table), ()))): None for table in tables}
-    return Query(tuple(readings), frozenset(table_name(f'"{each.alias}"') for each in tree.find_all(exp.CTE)))
+    own_names = frozenset(table_name(f'"{each.alias}"') for each in tree.find_all(exp.CTE))
+    return Query(tuple(readings), own_names, frozenset(_name(table) for table in tables if not table.db))
 
 
 def _select_scope(select: exp.Select, outer: _Scope | None) -> _Scope:

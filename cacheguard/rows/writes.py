@@ -9,7 +9,7 @@ from typing import Any
 from cacheguard.rows.catalog import Catalog
 from cacheguard.rows.changes import Change, Columns, Observation
 from cacheguard.rows.commits import Transactional
-from cacheguard.rows.cursors import Call
+from cacheguard.rows.cursors import Call, as_tuples
 from cacheguard.rows.database import MAX_ROWS
 from cacheguard.rows.statements import Statement
 
@@ -42,7 +42,7 @@ def run_write(connection: Transactional, statement: Statement, call: Call) -> An
             if observation and reads_first:
                 observation.before()
             result = call.run(call.params)
-            returned = functools.cache(call.read_rows)
+            returned = functools.cache(lambda: as_tuples(call.read_rows()))
             if connection.vendor == "sqlite" and call.cursor.description:  # it is done only after its last row
                 returned()
             if observation:

@@ -12,7 +12,7 @@ from cacheguard.runtime.process import PerProcess
 NAMES = (
     "local_hits", "store_hits", "stale", "collapsed", "misses", "missing", "bypassed",
     "loads", "load_errors", "load_seconds", "leases", "waits", "wait_seconds", "lost_leases",
-    "invalid", "denied", "filter_errors", "refused", "fallbacks", "outage_reads",
+    "invalid", "denied", "filter_errors", "refused", "fallbacks", "outage_reads", "spared",
 )  # fmt: skip
 HITS = ("local_hits", "store_hits", "stale")
 READS = (*HITS, "collapsed", "misses")

@@ -8,6 +8,7 @@
                        this counts as `shop_item!`
     *                  any row of any table: for a query that cannot be followed
     !                  everything, as in a migration. Every live entry has this mark
+    ~                  a page was purged. Every shared query has this mark, and does not pass it on to its page
 
 Each mark has a stamp, as a tag has. A load learns its marks only as it goes, and may read from an older snapshot, so it
 cannot take their stamps beforehand. Instead the store logs when each mark was last written, and the load asks at its
@@ -23,7 +24,7 @@ from typing import NamedTuple
 from cacheguard.stores.keys import STAMP
 
 ROWS = f"{STAMP}rows:"
-ANY_TABLE, EVERYTHING = "*", "!"
+ANY_TABLE, EVERYTHING, PURGED = "*", "!", "~"
 LOG_SIZE, LOG_AGE = 100_000, 600_000_000  # marks and microseconds. A load that reaches back further is not stored
 _AFTER_TABLE = re.compile(r"\W")
 

@@ -163,3 +163,21 @@ def test_an_eviction_revives_nothing(shop, server, lost):
 def test_live_without_an_orm_is_an_error_that_says_what_to_do(make_guard):
     with pytest.raises(ConfigurationError, match="cacheguard_sqlalchemy.follow"):
         make_guard().get_or_load("k", list, "live")
+
+
+def test_a_join_to_a_busy_table_follows_only_the_joined_rows(shop):
+    joins = "JOIN item ON item.id = review.item_id LEFT JOIN shelf ON shelf.id = item.shelf_id"
+    read = f"SELECT name FROM review {joins} WHERE review.id = 1"
+    warm(shop, [read])
+    for write, ends in [
+        ("UPDATE item SET price = 1 WHERE id = 2", True),  # only now does the table count as busy
+        ("UPDATE shelf SET name = 'a' WHERE id = 2", True),
+        ("UPDATE item SET price = 1 WHERE id = 1", True),
+        ("UPDATE item SET price = 2 WHERE id = 2", False),
+        ("UPDATE shelf SET name = 'b' WHERE id = 2", False),
+        ("UPDATE review SET item_id = 2 WHERE id = 1", True),
+        ("UPDATE shelf SET name = 'c' WHERE id = 2", True),
+    ]:
+        shop.sql(write)
+        assert reloaded(shop, [read]) == [read] * ends, write
+        warm(shop, [read])

@@ -201,3 +201,25 @@ def test_a_user_whose_loaded_roles_have_changed_is_another_visitor(shop):
         shop.write(write, 1, 1)
         seen.append(visitor())
     assert len(set(seen)) == 3
+
+
+def test_an_async_view_shares_its_queries(make_shop):
+    shop = make_shop(views={"shop": "live"})
+
+    async def prices():
+        engine = AsyncEngine(make_engine(shop.database, is_async=True))
+        follow(shop.guard, engine)
+
+        async def price(pk):
+            async with async_sessionmaker(engine)() as own:
+                return (await own.get(Item, pk)).price
+
+        await price(3)
+        found = await asyncio.gather(*map(price, [1, 2] * 3))
+        await engine.dispose()
+        return found
+
+    seen = [shop.visit(lambda: asyncio.run(prices())) for _ in range(3)][2]
+    assert seen.result == [10, 20] * 3 and "spared=7" in seen.status
+    shop.set_price(1, 11)
+    assert shop.visit(lambda: asyncio.run(prices())).result == [11, 20] * 3

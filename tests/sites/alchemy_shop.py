@@ -3,6 +3,7 @@
 import contextlib
 import uuid
 
+from flask import Flask
 from sqlalchemy import (
     Column,
     ForeignKey,
@@ -35,10 +36,9 @@ from sqlalchemy.orm import (
     with_polymorphic,
 )
 
-from cacheguard import Guard
-from cacheguard_sqlalchemy import follow
+from cacheguard_flask import CacheGuard
 
-from .shops import BaseShop, label_id
+from .shops import BaseShop, label_id, running_view
 
 
 class Base(DeclarativeBase):
@@ -271,15 +271,24 @@ class Shop(BaseShop):
         self.engine, self.session = make_engine(database, is_async), session
         session.remove()
         session.configure(bind=self.engine)
+        event.listen(self.engine, "before_cursor_execute", lambda connection, cursor, sql, *rest: self.note_sent(sql))
+        self.app = app = Flask("shop")
+        for name in ("shop", "other"):
+            app.add_url_rule(f"/{name}", name, self._view, methods=["GET", "POST"])
+        config["models"] = {globals()[name]: tags for name, tags in (models or {}).items()}
+        config["filters"] = {name: {"model": Item, "field": field} for name, field in (filters or {}).items()}
+        config |= {"url": location or None, "prefix": "", "sqlalchemy": session}
+        app.config.update({f"CACHEGUARD_{name.upper()}": value for name, value in config.items()}, TESTING=True)
         if location is not False:
-            self.guard = Guard(location or None, **config)
-            models = {globals()[name]: tags for name, tags in (models or {}).items()}
-            follow(
-                self.guard,
-                session,
-                models,
-                {name: {"model": Item, "field": field} for name, field in (filters or {}).items()},
-            )
+            CacheGuard(app)
+            self.guard = app.extensions["cacheguard"].guard
+
+    def _view(self):
+        with self.request():
+            return running_view.get()()
+
+    def send(self, method, url, headers):
+        return self.app.test_client().open(url, method=method, headers=headers)
 
     def create_tables(self):
         Base.metadata.create_all(self.engine)
@@ -291,7 +300,10 @@ class Shop(BaseShop):
 
     @contextlib.contextmanager
     def atomic(self):
-        with session.begin_nested() if session.info.get("in_request") else self.request(commit=True):
+        is_nested = session.info.get("in_request") and session().in_transaction()
+        with session.begin_nested() if is_nested else self.request(commit=True), contextlib.ExitStack() as stack:
+            if not is_nested:
+                stack.enter_context(session.begin())
             yield
 
     @contextlib.contextmanager

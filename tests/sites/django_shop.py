@@ -2,17 +2,23 @@
 
 import contextlib
 import re
+import sys
 from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.core.cache import caches
+from django.core.handlers.base import BaseHandler
 from django.db import connections, transaction
+from django.db.backends.signals import connection_created
 from django.db.models import Count, Exists, F, Max, OuterRef, Prefetch, Q, Subquery, Sum, Window
 from django.db.models.functions import Rank
-from django.test import override_settings
+from django.http import HttpResponse
+from django.test import RequestFactory, override_settings
+from django.urls import path
+from django.views.decorators.csrf import csrf_exempt
 
 from .models import Bargain, Book, Item, Label, Review, Shelf
-from .shops import BaseShop, label_id
+from .shops import BaseShop, label_id, running_view
 
 items, Through = Item.objects.order_by("pk"), Item.labels.through
 
@@ -50,6 +56,8 @@ QUERIES = {
     "annotate": lambda a, b: rows(
         Shelf.objects.filter(pk=b).annotate(n=Count("items"), m=Max("items__price")), "n", "m"
     ),
+    "two steps": lambda a, b: rows(Review.objects.filter(pk=a), "item__price", "item__shelf__name"),
+    "condition beyond a step": lambda a, b: rows(Review.objects.filter(pk=a, item__price__gt=30), "stars"),
     "two joins": lambda a, b: Review.objects.filter(item__shelf=b).count(),
     "subquery": lambda a, b: rows(items.filter(shelf__in=items.filter(pk=a).values("shelf"))),
     "exists": lambda a, b: rows(items.filter(~Exists(own_reviews().filter(stars=b)), pk=a)),
@@ -128,6 +136,25 @@ WRITES = {
 }
 
 
+@csrf_exempt
+def _view(request):
+    return HttpResponse(running_view.get()())
+
+
+def handler500(request):
+    response = HttpResponse(status=500)
+    response.error = sys.exception()
+    return response
+
+
+urlpatterns = [path(name, _view, name=name) for name in ("shop", "other")]
+
+
+class _Handler(BaseHandler):
+    def __init__(self):
+        self.load_middleware()
+
+
 class Router:
     def db_for_read(self, model, **hints):
         return "shop"
@@ -165,9 +192,21 @@ class Shop(BaseShop):
             CACHES={"default": {"BACKEND": backend, "LOCATION": location or ""}},
             CACHEGUARD={name.upper(): value for name, value in config.items()},
             DATABASE_ROUTERS=[Router()],
+            ROOT_URLCONF=__name__,
         )
         self._settings.enable()
+        connection_created.connect(self._count_queries)
         self.guard = None if location is False else caches["default"].guard
+
+    def _count_queries(self, connection, **kwargs):
+        connection.execute_wrappers[:] = [lambda run, sql, *rest: self.note_sent(sql) or run(sql, *rest)]
+
+    def send(self, method, url, headers):
+        """Not by Django's test client, which takes any thread's exception for its own."""
+        response = _Handler().get_response(RequestFactory().generic(method, url, headers=headers))
+        if error := getattr(response, "error", None):
+            raise error
+        return response
 
     def create_tables(self):
         with connections["shop"].schema_editor() as editor:
@@ -199,5 +238,6 @@ class Shop(BaseShop):
 
     def close(self):
         if "shop" in settings.DATABASES:
+            connection_created.disconnect(self._count_queries)
             self._settings.disable()
             disconnect("shop")

@@ -2,12 +2,24 @@
 
 import contextlib
 import importlib
+import sqlite3
 import uuid
 from collections import Counter
+from contextvars import ContextVar
+from typing import NamedTuple
+
+import psycopg
 
 from tests.helpers import start
 
 ITEMS, SHELVES = 8, 4
+running_view = ContextVar("view")
+
+
+class Seen(NamedTuple):
+    result: object
+    text: str
+    status: str
 
 
 def label_id(number):
@@ -25,10 +37,11 @@ def open_shop(orm, database, location, **options):
 class BaseShop:
     """`queries` and `writes` each take two small numbers. `sql` runs a statement with `:name` parameters."""
 
-    guard = None
+    guard = before_select = None
 
     def __init__(self, database):
         self.database, self.vendor, self.loads = database, database.partition(":")[0], Counter()
+        self.sent = []  # the site's SELECTs that have reached the database
 
     def fill(self):
         """Item n has the sku "s<n>", the price 10 n and one review. Items 1 and 5 are on shelf 1, and so on."""
@@ -66,6 +79,31 @@ class BaseShop:
     def write(self, name, a, b):
         with self.request(commit=True):
             return self.writes[name](a, b)
+
+    def visit(self, function, name="shop", method="GET", guest=False):
+        """Call it in the view "shop" or "other". Unless it is a guest's, the request goes around the page cache."""
+        given = []
+        headers = {} if guest else {"Authorization": "Bearer member"}
+        token = running_view.set(lambda: given.append(function()) or str(given[0]))
+        try:
+            response = self.send(method, f"/{name}", headers)
+        finally:
+            running_view.reset(token)
+        return Seen(given[0] if given else None, response.text, response.headers.get("Cache-Status"))
+
+    def note_sent(self, sql):
+        if sql.lstrip("( ").lower().startswith(("select", "with")):
+            self.sent.append(sql)
+            if self.before_select:
+                self.before_select()
+
+    def sql_from_outside(self, sql):
+        connect = (
+            psycopg.connect if self.vendor == "postgresql" else lambda url: sqlite3.connect(url[len("sqlite://") :])
+        )
+        with contextlib.closing(connect(self.database)) as connection:
+            connection.execute(sql)
+            connection.commit()
 
     def elsewhere(self, function, *args):
         """In another request, which has its own connection."""

@@ -26,6 +26,8 @@ def outcome(function, *args):
 
 
 class History:
+    in_views = False  # its reads are shared queries, not cached functions
+
     def __init__(self, shop, seed, pool_seed):
         self.shop, self.random, self.log, self.reads = shop, random.Random(pool_seed), [], 0
         # A part of them, so that columns come to be followed in different orders, and some never are.
@@ -42,6 +44,8 @@ class History:
 
     def cached(self, query):
         self.reads += 1
+        if self.in_views:
+            return self.shop.visit(lambda: self.uncached(query)).result
         return self.shop.cached(repr(query), lambda: self.uncached(query))
 
     def read(self, count):
@@ -65,30 +69,33 @@ class History:
         self.log.append(outcome(self.transaction if self.random.random() < 0.3 else self.write))
 
 
-def run_history(orm, database, location, seed, **options):
-    with open_shop(orm, database, location, **options) as shop:
+def run_history(orm, database, location, seed, in_views=False, **options):
+    with open_shop(orm, database, location, views={"shop": "live"}, **options) as shop:
         shop.fill()
         history = History(shop, seed, seed)
+        history.in_views = in_views
         for _ in range(70):
             history.step()
             history.read(25)
         history.log += [
             shop.sql(f"SELECT * FROM {table} ORDER BY 1, 2") for table in ("item", "book", "review", "item_labels")
         ]
-        return history.log, shop.loads.total() / history.reads
+        return history.log, len(shop.sent)
 
 
 def assert_same(cached, uncached):
     for index, (ours, theirs) in enumerate(zip(cached[0], uncached[0], strict=True)):
         assert ours == theirs, [each for each in cached[0][:index] if type(each) is not tuple][-8:]
-    assert cached[1] < 0.6 and uncached[1] == 1
+    assert cached[1] < 0.7 * uncached[1]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_every_read_and_every_write_gives_what_it_gives_uncached(orm, new_database, server, django_db_blocker, seed):
+@pytest.mark.parametrize(("seed", "in_views"), [(0, False), (1, False), (2, False), (3, True)])
+def test_every_read_and_write_gives_what_it_gives_uncached(
+    orm, new_database, server, django_db_blocker, seed, in_views
+):
     with django_db_blocker.unblock():
         location = server.url if seed else ""
-        assert_same(*(run_history(orm, new_database(), each, seed) for each in (location, False)))
+        assert_same(*(run_history(orm, new_database(), each, seed, in_views) for each in (location, False)))
 
 
 def test_and_with_sqlalchemys_async_drivers(new_database, server):
@@ -99,9 +106,10 @@ def test_and_with_sqlalchemys_async_drivers(new_database, server):
 
 
 def worker(orm, database, location, seeds, barrier, reports):
-    with open_shop(orm, database, location) as shop:
+    with open_shop(orm, database, location, views={"shop": "live"}) as shop:
         history, old, errors = History(shop, seeds.get(), 0), [], Counter()
-        for _ in range(25):
+        for turn in range(25):
+            history.in_views = turn % 3 == 2
             barrier.wait(60)
             for _ in range(2):
                 history.step()

@@ -1,0 +1,70 @@
+"""Finds the policy under which a request's queries are shared."""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+from django.conf import settings
+from django.urls import Resolver404, resolve
+
+from cacheguard.adapter import CachedView, SharedQueries
+
+from . import private
+from .class_views import policy_of
+from .shared import default_site
+
+
+class _Served:
+    """A request, all the way through the middleware."""
+
+    queries: SharedQueries | None = None
+    match: object = False  # the resolver's, when `queries` was chosen
+
+    def __init__(self, request: Any) -> None:
+        self.request, self.environ = request, request.META
+
+
+_served: ContextVar[_Served | None] = ContextVar("cacheguard.served", default=None)
+
+
+def request_queries() -> SharedQueries | None:
+    if (served := _served.get()) is None:
+        return None
+    if served.match is not (match := served.request.resolver_match):
+        served.match = match
+        if getattr(settings, "CACHEGUARD", None):  # without it, the site may be on another backend
+            pages = default_site().pages
+            # Middleware queries before Django has resolved the URL. So we resolve it, and look again when Django has.
+            if match := match or (pages.names_live_views and _resolve(served.request.path_info)):
+                view = pages.routed_view(match.view_name, policy_of(match.func))
+                served.queries = pages.queries(view, served.environ, match.kwargs, served.queries)
+    return served.queries
+
+
+def _resolve(path: str) -> Any:
+    with contextlib.suppress(Resolver404):
+        return resolve(path)
+
+
+@contextlib.contextmanager
+def sharing_queries(view: CachedView, request: Any, arguments: Any) -> Iterator[SharedQueries | None]:
+    """Around a view with a live policy, which the route may not have shown. A test may also call it directly."""
+    served = outer if (outer := _served.get()) and outer.request is request else _Served(request)
+    served.match = request.resolver_match
+    served.queries = default_site().pages.queries(view, served.environ, arguments, served.queries)
+    before = _served.set(served)
+    try:
+        yield served.queries
+    finally:
+        _served.reset(before)
+
+
+def label(response: Any, queries: SharedQueries) -> None:
+    if status := getattr(response, "headers", {}).get("Cache-Status"):
+        response["Cache-Status"] = queries.in_status(status)
+    if not getattr(response, "is_rendered", True):
+        response.add_post_render_callback(lambda rendered: label(rendered, queries))
+
+
+private.during_requests(_served, _Served)
