@@ -121,4 +121,4 @@ def test_explain_and_the_stats_say_how_many_were_spared(route, make_site):
 def test_the_debug_toolbar_and_sentry_show_what_reached_the_database(server):
     environment = site_environment(server.url, CACHEGUARD={"VIEWS": {"shop": "live"}})
     seen = run_script("import tests.sites.watched", env=environment).stdout.splitlines()
-    assert seen == ["sent=2 2 2", "sent=0 0 0"]
+    assert seen == ["sent=2 2 2", "sent=0 0 1"]  # the toolbar wraps the cursor, so it still lists the raw query
