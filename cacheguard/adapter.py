@@ -17,10 +17,12 @@ from cacheguard.read.resolver import FROM_POLICY
 from cacheguard.read.transactions import Transaction
 from cacheguard.read.variants import note_context
 from cacheguard.rows.answers import Answer
-from cacheguard.rows.connection import Connection, unshared
+from cacheguard.rows.connection import Connection, from_database
 from cacheguard.rows.cursors import BufferedCursor, Call
 from cacheguard.rows.follower import Follower
+from cacheguard.rows.hooks import only_watches, passes_arguments_on
 from cacheguard.rows.models import Field, Model, ModelRules
+from cacheguard.rows.settings import Settings
 from cacheguard.rows.sharing import SharedQueries
 from cacheguard.rows.statements import Kind, Statement, classify, table_name
 from cacheguard.runtime.interruptions import reraise_interruption
@@ -37,8 +39,9 @@ __all__ = [
     "DESCRIBERS", "Declaration", "Decorator", "FILTER_FIELDS", "FROM_POLICY", "Field", "Follower", "Functions",
     "Headers", "IO", "KeyRules", "Kind", "LOCALE", "MISS", "Model", "ModelRules", "OpenClaims", "Page", "PolicyFields",
     "PolicySpec", "Recorder", "Rendered", "Result", "SETTINGS", "SYNC", "Seconds", "SentinelService", "Server",
-    "Servers", "SharedQueries", "Site", "Statement", "Topology", "Transaction", "VERBATIM", "Visit", "Watched",
-    "WebHost", "attribute_text", "classify", "commands", "digest", "escape_glob", "fingerprint", "follower_of",
-    "from_url", "holding", "key_text", "note_context", "note_unshared", "refusal_page", "reraise_interruption", "run",
-    "running_loads", "settings", "table_name", "unshared", "view_identity", "watching",
+    "Servers", "Settings", "SharedQueries", "Site", "Statement", "Topology", "Transaction", "VERBATIM", "Visit",
+    "Watched", "WebHost", "attribute_text", "classify", "commands", "digest", "escape_glob", "fingerprint",
+    "follower_of", "from_database", "from_url", "holding", "key_text", "note_context", "note_unshared", "only_watches",
+    "passes_arguments_on", "refusal_page", "reraise_interruption", "run", "running_loads", "settings", "table_name",
+    "view_identity", "watching",
 ]  # fmt: skip

@@ -51,7 +51,7 @@ def reset(guard: Guard) -> None:
     run(_for_each_key(guard, f"{OURS}*", lambda key: ("EXISTS" if is_companion(key) else "DEL", key)))
     stores = [store for store in (engine.store, engine.outage.store) if isinstance(store, MemoryStore)]
     states: list[Any] = [*stores, engine.local, engine.leases.missing_quota, engine.counters, guard.parts.monitor]
-    for state in (*states, guard.parts.pages.query_cache.repeats, *guard.parts.filters.by_name.values()):
+    for state in (*states, guard.parts.pages.query_cache, *guard.parts.filters.by_name.values()):
         state.clear()
     for breaker in engine.resolver.breakers.values():
         breaker.close()

@@ -15,9 +15,12 @@ from cacheguard.adapter import (
     Connection,
     Follower,
     Kind,
+    Settings,
     SharedQueries,
     Statement,
     classify,
+    only_watches,
+    passes_arguments_on,
     reraise_interruption,
     table_name,
 )
@@ -32,6 +35,7 @@ class DjangoConnection(Connection):
 
     def __init__(self, db: Any) -> None:
         self._db, self.vendor = db, db.vendor
+        self._settings: tuple[object, Settings] = (None, Settings())
 
     def identity(self) -> tuple[str, str]:
         return self._db.alias, str(self._db.settings_dict["NAME"])
@@ -48,6 +52,20 @@ class DjangoConnection(Connection):
     def address(self) -> str:
         given = self._db.settings_dict
         return f"{self._db.alias} {given['HOST']} {given['PORT']} {given['NAME']} {given['USER']} {self.tenant()}"
+
+    def settings(self) -> Settings:
+        driver = self._db.connection
+        if driver is not self._settings[0]:
+            # Only psycopg's connections come from a pool, and only they take attributes.
+            self._settings = (driver, getattr(driver, "__dict__", {}).setdefault("cacheguard", Settings()))
+        return self._settings[1]
+
+    def hooks_only_watch(self) -> bool:
+        return all(only_watches(hook, passes_arguments_on) for hook in self._db.execute_wrappers)
+
+    def reserve(self) -> None:
+        if self._db.settings_dict["OPTIONS"].get("pool"):
+            self._db.ensure_connection()
 
     def tenant(self) -> str | None:
         return getattr(self._db, "schema_name", None)  # django-tenants'
@@ -121,6 +139,6 @@ def _forget_routes(**kwargs: object) -> None:
 
 
 private.follow_connections(connection_of)
-private.share_queries(connection_of)
+private.intercept_queries(connection_of)
 post_migrate.connect(_migrated)
 setting_changed.connect(_forget_routes)

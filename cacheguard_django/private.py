@@ -28,7 +28,7 @@ from django_redis.cache import RedisCache
 from django_redis.compressors.identity import IdentityCompressor
 from django_redis.serializers.pickle import PickleSerializer
 
-from cacheguard.adapter import DESCRIBERS, Answer, BufferedCursor, Call, Page, key_text, unshared
+from cacheguard.adapter import DESCRIBERS, Answer, BufferedCursor, Call, Page, from_database, key_text
 
 # Requests and responses
 
@@ -269,8 +269,6 @@ def follow_connections(connection_of: Callable[[Any], Any]) -> None:
         finally:
             if not is_refused:
                 ours.end(None if has_ended else False)
-            if db.connection is None:
-                ours.is_special = ours.sets_isolation = False
 
     @_patches(BaseDatabaseWrapper, "set_autocommit")
     def set_autocommit(original: Any, patched: str, db: Any, autocommit: bool, *args: object, **kwargs: object) -> None:
@@ -284,8 +282,14 @@ def follow_connections(connection_of: Callable[[Any], Any]) -> None:
         original(atomic)
         connection_of(get_connection(atomic.using)).entered_atomic()
 
+    @_patches(Atomic, "__exit__")
+    def leave(original: Any, patched: str, atomic: Any, *error: object) -> None:
+        original(atomic, *error)
+        if atomic._from_testcase:
+            connection_of(get_connection(atomic.using)).undone()
 
-def share_queries(connection_of: Callable[[Any], Any]) -> None:
+
+def intercept_queries(connection_of: Callable[[Any], Any]) -> None:
     """Above the cursor, so that a hit opens no connection, and nothing that logs or counts queries sees it."""
 
     @_patches(SQLCompiler, "execute_sql")
@@ -295,7 +299,7 @@ def share_queries(connection_of: Callable[[Any], Any]) -> None:
             return ask()
         kind, streams = (*args, kwargs.get("result_type", MULTI))[0], (*args[1:], kwargs.get("chunked_fetch"))[0]
         if kind not in (MULTI, SINGLE) or streams or compiler.connection.needs_rollback:
-            return unshared(ask)
+            return from_database(ask)
         try:
             built = compiler.as_sql()
         except EmptyResultSet:
@@ -316,7 +320,7 @@ def share_queries(connection_of: Callable[[Any], Any]) -> None:
             return [[row[:width] for row in rows] if compiler.has_extra_select else list(rows)] if rows else []
 
         # On an event loop, Django must still refuse the query.
-        return unshared(run) if asyncio._get_running_loop() else ours.share(*built, run, give)
+        return from_database(run) if asyncio._get_running_loop() else ours.share(*built, run, give)
 
     def execute(original: Any, patched: str, wrapper: Any, sql: Any, params: Any = None) -> object:
         ours = connection_of(wrapper.db)
@@ -338,7 +342,7 @@ def share_queries(connection_of: Callable[[Any], Any]) -> None:
     _patches(CursorDebugWrapper, "execute")(execute)
 
     def in_order_to_write(original: Any, patched: str, /, *args: Any, **kwargs: Any) -> object:
-        return unshared(original, *args, **kwargs)
+        return from_database(original, *args, **kwargs)
 
     _patches(QuerySet, "get_or_create", "update_or_create", "delete")(in_order_to_write)
     _patches(Model, "save_base", "delete")(in_order_to_write)

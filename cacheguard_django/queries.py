@@ -54,16 +54,22 @@ def sharing_queries(view: CachedView, request: Any, arguments: Any) -> Iterator[
     served.match = request.resolver_match
     served.queries = default_site().pages.queries(view, served.environ, arguments, served.queries)
     before = _served.set(served)
+    queries = served.queries
     try:
-        yield served.queries
+        if queries:
+            queries.in_view = True
+        yield queries
     finally:
+        if queries:
+            queries.in_view = False
         _served.reset(before)
 
 
 def label(response: Any, queries: SharedQueries) -> None:
     if status := getattr(response, "headers", {}).get("Cache-Status"):
         response["Cache-Status"] = queries.in_status(status)
-    if not getattr(response, "is_rendered", True):
+    queries.in_view = not getattr(response, "is_rendered", True)  # the middleware answers a late render's refusal
+    if queries.in_view:
         response.add_post_render_callback(lambda rendered: label(rendered, queries))
 
 

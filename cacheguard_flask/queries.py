@@ -1,8 +1,11 @@
 """Finds the policy under which a request's queries are shared."""
 
+import contextlib
+import functools
+from collections.abc import Iterator
 from typing import Any
 
-from flask import Flask
+from flask import Flask, after_this_request
 
 from cacheguard.adapter import CachedView, SharedQueries
 
@@ -24,12 +27,22 @@ def request_queries(app: Flask) -> SharedQueries | None:
     return vars(context).get(_QUERIES)
 
 
-def share_queries(context: Any, view: CachedView) -> SharedQueries | None:
-    """Before a view with a live policy, which the route may not have shown."""
-    return vars(context).get(_QUERIES) or _start(context, view)
+@contextlib.contextmanager
+def sharing_queries(context: Any, view: CachedView) -> Iterator[None]:
+    """Around a view with a live policy, which the route may not have shown."""
+    if not (queries := vars(context).get(_QUERIES) or _start(context, view)):
+        yield
+        return
+    try:
+        queries.in_view = True
+        yield
+    finally:
+        queries.in_view = False
+        if queries.spared or queries.sent:
+            after_this_request(functools.partial(_label, queries))
 
 
-def label(queries: SharedQueries, response: Any) -> Any:
+def _label(queries: SharedQueries, response: Any) -> Any:
     if status := response.headers.get("Cache-Status"):
         response.headers["Cache-Status"] = queries.in_status(status)
     return response

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
 
-from flask import Flask, after_this_request
+from flask import Flask
 from flask.views import MethodView
 
 from cacheguard.adapter import SYNC, Declaration, PolicyFields, PolicySpec, Site, run, view_identity
@@ -13,7 +13,7 @@ from cacheguard.adapter import SYNC, Declaration, PolicyFields, PolicySpec, Site
 from . import private
 from .host import current_site
 from .inner import InnerVisit
-from .queries import label, share_queries
+from .queries import sharing_queries
 from .visit import FlaskVisit
 
 View = TypeVar("View", bound=Callable[..., Any])
@@ -58,12 +58,8 @@ def _serve(
         return context.app.ensure_sync(view)(*args, **kwargs)
     if not cached.shares_queries:
         return run(pages.serve(SYNC, cached, kind(context, view, args, kwargs, identity)))
-    queries = share_queries(context, cached)
-    try:
+    with sharing_queries(context, cached):
         return run(pages.serve(SYNC, cached, kind(context, view, args, kwargs, identity)))
-    finally:
-        if queries and (queries.spared or queries.sent):
-            after_this_request(functools.partial(label, queries))
 
 
 def _only_dispatches_to(routed: Any, handler: object) -> bool:

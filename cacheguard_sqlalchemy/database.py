@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any, TypeVar
@@ -9,11 +10,14 @@ from typing import Any, TypeVar
 from sqlalchemy import Engine, event
 from sqlalchemy.util import greenlet_spawn
 
-from cacheguard.adapter import IO, Call, Connection, Follower, Kind, SharedQueries, classify
+from cacheguard.adapter import IO, Call, Connection, Follower, Kind, Settings, SharedQueries, classify, only_watches
 
 from . import private
 
 T = TypeVar("T")
+
+_ADDRESS = """SELECT concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()), current_database(), current_user,
+    current_setting('search_path'), current_setting('TimeZone'))"""
 
 
 class AlchemyConnection(Connection):
@@ -30,10 +34,32 @@ class AlchemyConnection(Connection):
         return self._connection.dialect
 
     def address(self) -> str:
-        return f"{self.place} {self._connection.engine.url.username} {self._connection.dialect.driver}"
+        """The URL may say nothing, as with a `creator`. So each of the driver's connections is asked once."""
+        known = self._connection.info
+        if "cacheguard.address" not in known:
+            self.catch_up()
+            found = self.query("PRAGMA database_list" if self.vendor == "sqlite" else _ADDRESS)[0][-1]
+            known["cacheguard.address"] = f"{self._connection.dialect.driver} {found or uuid.uuid4()}"  # or in memory
+        return known["cacheguard.address"]
+
+    def settings(self) -> Settings:
+        if (known := self._info()) is None:
+            return Settings()
+        return known.get("cacheguard.settings") or known.setdefault("cacheguard.settings", Settings())
+
+    def _info(self) -> dict[str, Any] | None:
+        """The pool's notes on the driver's connection. None if that is gone, or the dialect is still trying it out."""
+        with contextlib.suppress(NotImplementedError):
+            return None if self._connection.invalidated or self._connection.closed else self._connection.info
+        return None
+
+    def hooks_only_watch(self) -> bool:
+        hooks = private.hooks_of(self._connection)
+        return all(only_watches(hook, _never if may_replace else None) for hook, may_replace in hooks)
 
     def request_queries(self) -> SharedQueries | None:
-        return next(filter(None, (each.request_queries() for each in self.followers())), None)
+        queries = next(filter(None, (each.request_queries() for each in self.followers())), None)
+        return queries if queries and self._info() is not None else None
 
     def isolation_setting(self) -> object:
         return getattr(self._connection.connection.dbapi_connection, "isolation_level", None)
@@ -77,6 +103,10 @@ def connection_of(connection: Any) -> AlchemyConnection:
     return own.get("cacheguard") or own.setdefault("cacheguard", AlchemyConnection(connection))
 
 
+def _never(code: object, first: int) -> bool:
+    return False
+
+
 def _place(engine: Engine) -> object:
     url = engine.url
     return url.host, url.port, url.database, *(url.query.get(name) for name in ("host", "port", "options"))
@@ -88,7 +118,7 @@ def install(
     AlchemyConnection.all_followers, AlchemyConnection.all_primaries = followers, primaries
     for name in ("do_execute", "do_executemany", "do_execute_no_params"):
         _intercept(name)
-    private.share_queries(connection_of)
+    private.intercept_queries(connection_of)
     private.around_transactions(lambda connection: vars(connection).get("cacheguard"))
 
 

@@ -4,7 +4,7 @@ A new release of it can break what is here, and nothing else in this package.
 """
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
@@ -53,7 +53,16 @@ def streams(context: Any) -> bool:
     return bool(context._is_server_side or options.get("stream_results") or options.get("yield_per"))
 
 
-def share_queries(connection_of: Callable[[Any], Any]) -> None:
+def hooks_of(connection: Any) -> Iterator[tuple[Any, bool]]:
+    """Those that run before a query, and whether each may replace it. SQLAlchemy wraps those that may not."""
+    for hook in connection.dispatch.before_cursor_execute:
+        is_wrapped = getattr(hook, "__name__", "") == "wrap_before_cursor_execute"
+        yield hook.__closure__[0].cell_contents if is_wrapped else hook, not is_wrapped
+    for hook in connection.dialect.dispatch.do_execute:
+        yield hook, False
+
+
+def intercept_queries(connection_of: Callable[[Any], Any]) -> None:
     """Above the cursor's events, so that nothing that logs or counts queries sees a hit."""
     kind: Any = Connection
     original = kind._exec_single_context

@@ -69,6 +69,10 @@ class FollowedTables(PerProcess):
         if missing := [(table, column) for table, column in columns if column not in tables.get(table, ())]:
             await self._ask(io, missing)
 
+    @property
+    def follows_any(self) -> bool:
+        return bool(self._copy[0])
+
     def is_busy(self, table: str) -> bool:
         """Whether a load of this process has found that the table was written within the last hour."""
         return table in self._written_at and self._written_at[table] > self._store_time(monotonic() - _BUSY_FOR)

@@ -50,6 +50,7 @@ class Load:
     """How to compute a value. Pages and long lists subclass it."""
 
     may_be_unshared = False  # if its last result was for one caller only, nobody waits for the next
+    patience = math.inf  # seconds for which its caller waits for another's load, before it loads beside that
     for_page = False
     is_query = False  # it reads nothing but rows, and nobody knows its key: see rows/sharing.py
 

@@ -27,7 +27,7 @@ def shapes_in(value: object, data: bytes) -> set[str]:
     """`data` is its stored form. A pickle that names no class, and JSON, need no search."""
     if type(value) in _WITHOUT_FIELDS or data[:1] in b"[{":
         return set()
-    if data[:2] in (b"\x80\x04", b"\x80\x05") and pickle.STACK_GLOBAL not in data:
+    if data[:2] in (b"\x80\x04", b"\x80\x05") and pickle.STACK_GLOBAL + pickle.MEMOIZE not in data:
         return set()
     finder = _Finder()
     try:

@@ -38,8 +38,6 @@ async def instead_of_waiting(io: IO, leases: Leases, caller: Caller, found: Foun
         return Next.LOAD_BESIDE  # on this thread's event loop, or below our signal handler
     if holder[:1] == CLAIM and request.purpose != "claim" and monotonic() >= caller.began + CLAIM_PATIENCE:
         return Next.OUST
-    if request.load.is_query and transactions.uncommitted():
-        return Next.LOAD_BESIDE  # we hold locks, which that load may be waiting for
     if found.meta == UNCACHEABLE and (request.load.may_be_unshared or transactions.current()):
         return Next.LOAD_BESIDE
     return None
@@ -49,9 +47,8 @@ async def wait_for(io: IO, flights: Flights, caller: Caller, found: Found) -> Fo
     """What the load gave, as the store would answer; or what it failed with; or what to do without either."""
     holder, request, policy = found.holder or b"", caller.request, caller.request.source.policy
     is_claim, started = request.purpose == "claim", monotonic()
-    deadline = caller.began + min(
-        math.inf if policy.wait is None else policy.wait, request.patience if is_claim else math.inf
-    )
+    patience = request.patience if is_claim else request.load.patience
+    deadline = caller.began + min(math.inf if policy.wait is None else policy.wait, patience)
     own = [lease.token for lease in holding.get() if lease.token and not lease.ended]
     # A caller that holds leases itself stops now and then, to look for a cycle.
     until = min(
@@ -80,7 +77,7 @@ async def wait_for(io: IO, flights: Flights, caller: Caller, found: Found) -> Fo
 
     if monotonic() < deadline:
         return Next.LOAD_BESIDE if own and await _in_cycle(io, caller.store, own, holder) else Next.ASK_AGAIN
-    if is_claim:
+    if is_claim or deadline == caller.began + patience:
         return Next.LOAD_BESIDE
     request.source.counts.refused += 1
     return Unavailable(f"Another load of {request.source.name} took longer than this policy's wait.")

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 from cacheguard.rows.cursors import Row
 
-MAX_ROWS, MAX_BYTES = 2000, 2**20  # of an answer that is shared
+MAX_SHARED_ROWS, MAX_SHARED_BYTES = 2000, 2**20  # of an answer that is shared
 _HEADER = b"[1]"  # the format. As JSON, it also says that there are no classes of the site's to look for
 
 _VALUES = (
@@ -24,7 +24,13 @@ _VALUES = (
     decimal.Decimal, uuid.UUID, memoryview, ipaddress.IPv4Address, ipaddress.IPv6Address, ipaddress.IPv4Interface,
     ipaddress.IPv6Interface, ipaddress.IPv4Network, ipaddress.IPv6Network,
 )  # fmt: skip
-_CLASSES = {(kind.__module__, kind.__qualname__): kind for kind in _VALUES}
+
+
+def _view(data: bytes, form: Any) -> memoryview:
+    return memoryview(data).cast(form)  # psycopg2's binary values
+
+
+_CLASSES: dict[tuple[str, str], Any] = {(kind.__module__, kind.__qualname__): kind for kind in (*_VALUES, _view)}
 _IMMUTABLE = frozenset({int, str, float, bool, bytes, type(None), *_VALUES}) - {memoryview}
 
 
@@ -62,8 +68,8 @@ class _Pickler(pickle.Pickler):
         if type(value) is zoneinfo.ZoneInfo:
             return zoneinfo.ZoneInfo, (value.key,)
         if type(value) is memoryview:
-            return memoryview, (bytes(value),)
-        if type(value) in _VALUES or (isinstance(value, type) and value in _VALUES):
+            return _view, (bytes(value), value.format)
+        if value is _view or type(value) in _VALUES or (isinstance(value, type) and value in _VALUES):
             return NotImplemented
         raise ValueError(f"a {type(value).__name__} cannot be stored")
 
@@ -75,13 +81,13 @@ class _Unpickler(pickle.Unpickler):
 
 def pack(description: Iterable[Sequence[Any]], rows: Sequence[Any], rowcount: int) -> bytes:
     """ValueError for an answer that cannot be given back as it is."""
-    if len(rows) > MAX_ROWS:
+    if len(rows) > MAX_SHARED_ROWS:
         raise ValueError("it has too many rows")
     if rows and type(rows[0]) is not tuple and type(rows[0]).__name__ not in ("list", "Record"):  # pg8000, asyncpg
         raise ValueError("its rows are of the site's own class")
     columns = [tuple(column)[:7] for column in description]
     _Pickler(data := io.BytesIO(), 5).dump((columns, list(map(tuple, rows)), rowcount))
-    if data.tell() > MAX_BYTES:
+    if data.tell() > MAX_SHARED_BYTES:
         raise ValueError("it is too large")
     return _HEADER + data.getvalue()
 

@@ -13,6 +13,7 @@ from cacheguard.read.transactions import Transaction
 from cacheguard.rows.cursors import Call
 from cacheguard.rows.database import Database
 from cacheguard.rows.follower import Follower
+from cacheguard.rows.settings import Settings
 from cacheguard.rows.statements import Kind, Statement
 
 _usual_isolation: dict[Hashable, bool] = {}  # so that a request which is all hits need not ask
@@ -21,8 +22,7 @@ _usual_isolation: dict[Hashable, bool] = {}  # so that a request which is all hi
 class Transactional(Database):
     transaction: Transaction | None = None
     on_read: Callable[[Call], None] | None = None  # called after each query, with its rows still to be fetched
-    is_special = False  # it has a role, a time zone or a temporary table that other connections lack
-    sets_isolation = False  # in SQL, so that the driver's setting says nothing of it
+    holds_locks = False  # that the open transaction has asked for
     _reads_committed: bool | None = None  # whether each statement of the open transaction has a new snapshot
     _streams: "weakref.WeakKeyDictionary[Any, float] | None" = None
 
@@ -32,6 +32,10 @@ class Transactional(Database):
     @abstractmethod
     def may_lag(self, table: str) -> bool:
         """Whether this may be a replica of the database where the table is written."""
+
+    @abstractmethod
+    def settings(self) -> Settings:
+        """Those of the driver's connection, which may outlive this object in a pool."""
 
     def commits_at_once(self) -> bool:
         """Whether a write that is sent now is final."""
@@ -46,7 +50,9 @@ class Transactional(Database):
     def end(self, committed: bool | None) -> None:
         """None: it may have gone either way."""
         transaction, self.transaction, self.begun_in_sql = self.transaction, None, False
+        self.holds_locks = False
         if transaction:
+            self.settings().transaction_ended(committed)
             self.wait(lambda io: transaction.end(io, committed))
 
     def catch_up(self) -> None:
@@ -102,6 +108,8 @@ class Transactional(Database):
             self.transaction.savepoint(statement.name)
         elif self.transaction and kind in (Kind.RELEASE, Kind.ROLLBACK_TO):
             (self.transaction.release if kind is Kind.RELEASE else self.transaction.roll_back_to)(statement.name)
+            if kind is Kind.ROLLBACK_TO:
+                self.settings().rolled_back_to_savepoint()
             if self.is_final():
                 self.end(kind is Kind.RELEASE)
         return result
@@ -142,11 +150,14 @@ class Transactional(Database):
         is_new = not self.in_transaction() if self.vendor == "sqlite" else self._takes_new_snapshots()
         return latest if is_new else min(latest, self.snapshot_at)
 
-    def sees_what_others_see(self) -> bool:
-        """But for its own changes. A transaction that has asked for one snapshot must not be given newer rows."""
-        if self.is_special or self.vendor == "sqlite" or self.commits_at_once():
-            return not self.is_special
-        if self.sets_isolation:
+    def accepts_shared_rows(self) -> bool:
+        """A transaction that has asked for one snapshot must not be given newer rows.
+
+        Nor must one that has taken a lock be given older ones: its last holder lets go before it has told Redis.
+        """
+        if self.holds_locks or self.vendor == "sqlite" or self.commits_at_once():
+            return not self.holds_locks
+        if self.settings().sets_isolation:
             return self._takes_new_snapshots() and not self.has_failed()
         kind = (self.identity(), self.isolation_setting())
         if kind not in _usual_isolation and not self.has_failed():

@@ -6,7 +6,6 @@ out, above whatever logs or counts queries, it lets `share` answer them: see sha
 
 import contextlib
 import functools
-import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
@@ -27,11 +26,9 @@ from cacheguard.rows.writes import end_everything, report, run_write
 T = TypeVar("T")
 
 _asks_database = ContextVar("cacheguard.asks_database", default=False)
-_SETS = re.compile(r"(?:^|;)\s*+(?:set|begin|start|create\s+temp\w*)\b|\bset_config\b", re.I)
-_SPECIAL = re.compile(r"\b(?:role|authorization|time\s*zone|create\s+temp\w*)\b", re.I)
 
 
-def unshared(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def from_database(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call it, and let its queries go to the database."""
     outer = _asks_database.set(True)
     try:
@@ -50,7 +47,7 @@ class Connection(Transactional):
 
     def share(self, sql: str, params: Any, run: Callable[[], T], give: Callable[[Answer], T]) -> T:
         """`run` asks the database in the ORM's own way. `give` makes the same result of a stored answer."""
-        queries, run_alone = self.request_queries(), functools.partial(unshared, run)
+        queries, run_alone = self.request_queries(), functools.partial(from_database, run)
         return queries.serve(self, sql, params, run_alone, give) if queries else run()
 
     def execute(self, call: Call) -> Any:
@@ -58,8 +55,10 @@ class Connection(Transactional):
         self.catch_up()
         if statement.calls and self.vendor == "postgresql" and statement.calls & self.functions().writing:
             statement = UNKNOWN
-        if statement.kind not in (Kind.READ, Kind.WRITE) or "set_config" in statement.calls or ";" in call.sql:
-            self._note_settings(call)
+        if statement.kind in (Kind.HARMLESS, Kind.BEGIN) or "set_config" in statement.calls or statement.is_several:
+            self.settings().note(call.sql, call.params, self.transaction is not None)
+        if statement.locks and (self.transaction or statement.kind is Kind.BEGIN):
+            self.holds_locks = True
         if statement.kind is Kind.READ:
             return self._read(statement, call)
         if statement.kind is Kind.WRITE:
@@ -99,14 +98,14 @@ class Connection(Transactional):
             else:
                 report(self, [Change(table) for table in statement.tables])
 
-    def _note_settings(self, call: Call) -> None:
-        if _SETS.search(call.sql):
-            text = f"{call.sql} {call.params}"
-            self.is_special |= bool(_SPECIAL.search(text))
-            self.sets_isolation |= "isolation" in text.lower()
-
     def migrated(self) -> None:
         end_everything(self)
+
+    def undone(self) -> None:
+        """A test has rolled back what counted as committed."""
+        for follower in self.followers():
+            if follower.rules().has_tags or follower.engine.followed.follows_any:
+                self.wait(functools.partial(follower.send, keys=follower.keys_of_everything()))
 
     def note_held(self, keys: Iterable[tuple[str, object]], since: float) -> None:
         """The running loads use rows that were read before they began: each is a table and a primary key, or None."""

@@ -48,9 +48,17 @@ class Database(ABC):
     def address(self) -> str:
         """Names the database, the user and the tenant alike in every process."""
 
+    @abstractmethod
+    def hooks_only_watch(self) -> bool:
+        """Of those that the site has installed around its statements: see hooks.py."""
+
     def tenant(self) -> str | None:
         """If the connection itself knows whose schema it is in."""
         return None
+
+    def reserve(self) -> None:
+        """Before a query may take a lease. Its waiters could otherwise hold all of a pool that it then waits for."""
+        return
 
     def holds_sessions(self, table: str) -> bool:
         return table == "sessions"  # Flask-Session's

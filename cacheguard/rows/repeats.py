@@ -1,9 +1,10 @@
 """Notices the queries that are not worth sharing, so that they neither fill Redis nor slow the page.
 
-Each shape of query has a credit. A key that this process has not seen costs one, and earns it back twice if it repeats.
+Each shape of query has a credit. A key that this process has not seen costs one, and earns four if it repeats.
 Without credit, as for a query with the current time in it, a key is shared only from its second sight on.
 
 A key that keeps missing, since its rows change faster than it is read, is tried less and less often.
+Only a request's first use of a key counts.
 """
 
 _CREDIT = 64
@@ -55,7 +56,7 @@ class Repeats:
     def _repeated(self, shape: int, seen: _Key) -> None:
         if not seen.has_repeated:
             seen.has_repeated = True
-            self._add_credit(shape, 2)
+            self._add_credit(shape, 4)
 
     def _add_credit(self, shape: int, amount: int) -> int:
         """Returns what it was before."""

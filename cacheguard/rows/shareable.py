@@ -1,11 +1,15 @@
-"""Which queries may be shared, and under which name. A query's answer must depend on nothing but committed rows."""
+"""Which queries may be shared, and under which name. A query's answer must depend on nothing but committed rows.
+
+What needs the parser or the catalog is checked by the load alone, so a hit needs neither. That is sound only for what
+the key decides. Anything in which two callers of one key may differ must be checked before the lookup, or be in it.
+"""
 
 import functools
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from cacheguard.config.arguments import key_text
+from cacheguard.config.arguments import DESCRIBERS, key_text
 from cacheguard.rows.catalog import Catalog
 from cacheguard.rows.commits import Transactional
 from cacheguard.rows.parsed import parse_query
@@ -14,15 +18,15 @@ from cacheguard.rows.statements import QUOTED, Kind, classify
 from cacheguard.stores.keys import digest
 
 MAX_SQL = 60_000  # letters
-_MOMENTS = frozenset({"now", "today", "tomorrow", "yesterday"})
+_MOMENTS = frozenset({"now", "today", "tomorrow", "yesterday", "subsec", "subsecond"})
 _PLAIN = frozenset({int, bool, float, type(None)})
 _PLAIN_QUERY = re.compile(r"[\s(]*(?:/\*.*?\*/\s*)?(?:select|with)\b", re.I | re.S)
 _NOT_ROWS_ALONE = re.compile(
     rf"""(?<!["\w.])(?:
-        for\s+(?:no\s+key\s+|key\s+)?(?:update|share)\b | into\s
+        into\s
         | (?:current_(?:timestamp|date|time|user|role|schema|catalog) | localtime(?:stamp)? | (?:session|system)_user)\b
-        | (?:date|time|datetime|julianday|unixepoch)\s*\(\s*\) | strftime\s*\(\s*'[^']*'\s*\)
-    ) | '\s*(?:{"|".join(_MOMENTS)})\b""",
+        | (?:date|time|datetime|julianday|unixepoch)\s*\(\s*\) | strftime\s*\(\s*(?:'[^']*'|[^,()']+)\s*\)
+    ) | ['$]\s*(?:{"|".join(_MOMENTS)})\b""",
     re.I | re.X,
 )
 _BARE_USER = re.compile(r"""(?<!["\w.:(])user(?!["\w.])""", re.I)  # in PostgreSQL, the current one
@@ -41,7 +45,9 @@ def plan_of(sql: str, vendor: str) -> Plan | None:
 
 
 def _plan(sql: str, vendor: str) -> Plan | None:
-    if len(sql) > MAX_SQL or vendor not in ("postgresql", "sqlite") or classify(sql).kind is not Kind.READ:
+    if len(sql) > MAX_SQL or vendor not in ("postgresql", "sqlite"):
+        return None
+    if (statement := classify(sql)).kind is not Kind.READ or statement.locks or statement.is_several:
         return None
     if not _PLAIN_QUERY.match(sql) or _NOT_ROWS_ALONE.search(sql) or (vendor != "sqlite" and _BARE_USER.search(sql)):
         return None
@@ -49,6 +55,9 @@ def _plan(sql: str, vendor: str) -> Plan | None:
 
 
 _remembered_plan = functools.lru_cache(4096)(_plan)
+
+
+DESCRIBERS["psycopg.types.json.Jsonb"] = lambda wrapper: f"jsonb({key_text(wrapper.obj)})"
 
 
 def text_of(params: Any) -> str | None:
@@ -72,7 +81,6 @@ def is_same_query(asked: str, sent: str) -> bool:
 def rows_if_shareable(
     connection: Transactional, catalog: Catalog, sql: str, params: Any, has_tenant: bool
 ) -> list[Rows] | None:
-    """What takes the parser or the catalog to see. Only a load asks, since only what has passed is ever stored."""
     statement = classify(sql)
     rows = rows_read(connection, statement, sql, params, catalog)
     if not rows or statement.calls & catalog.volatile:  # a query without a table asks whether the database is up

@@ -4,7 +4,8 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeVar
+from time import monotonic
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from cacheguard.config.codecs import Codec, signed_like
 from cacheguard.config.policy import Policy
@@ -12,12 +13,12 @@ from cacheguard.read.engine import Engine
 from cacheguard.read.leases import holding, running_loads
 from cacheguard.read.request import MISS, Load, Request, Source, Unshared
 from cacheguard.read.transactions import hidden
-from cacheguard.rows.answers import MAX_ROWS, Answer, AnswerCodec, pack
+from cacheguard.rows.answers import MAX_SHARED_ROWS, Answer, AnswerCodec, pack
 from cacheguard.rows.commits import Transactional
 from cacheguard.rows.cursors import Call
 from cacheguard.rows.queries import marks_of
 from cacheguard.rows.repeats import Repeats
-from cacheguard.rows.shareable import is_same_query, plan_of, rows_if_shareable, text_of
+from cacheguard.rows.shareable import Plan, is_same_query, plan_of, rows_if_shareable, text_of
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import IO
 from cacheguard.stores.keys import digest
@@ -26,6 +27,8 @@ from cacheguard.stores.marks import EVERYTHING, PURGED
 T = TypeVar("T")
 
 _LONGEST = 3600.0  # seconds. Nobody names a query, so one that is no longer asked must leave Redis by itself
+_RULED_OUT_FOR, _PATIENCE_IN_TRANSACTION = 60.0, 3.0
+_MAX_KEYS = 10_000
 _TIMES = ("jitter", "stale", "stale_if_error", "load_timeout", "wait", "local")
 _LIMITS = ("name", "breaker", "max_loads", "rate")
 _OURS = re.compile(r"; spared=\d+; sent=\d+")
@@ -34,7 +37,7 @@ _OURS = re.compile(r"; spared=\d+; sent=\d+")
 class _Sources(NamedTuple):
     first: Source  # a client's budget counts requests, not each of their queries
     later: Source
-    in_render: Source  # the page's own load has passed the limits
+    unlimited: Source  # in a page's own load, which has passed them; and outside the view, where none can be answered
 
 
 class QueryCache:
@@ -43,7 +46,12 @@ class QueryCache:
     def __init__(self, engine: Engine) -> None:
         self.engine, self.repeats = engine, Repeats()
         self._codec: Codec = signed_like(engine.codec, AnswerCodec())
+        self.ruled_out: dict[tuple[str, str], float] = {}  # queries that a load has found unshareable, and until when
         self.sources = functools.lru_cache(2000)(self._sources)
+
+    def clear(self) -> None:
+        self.repeats.clear()
+        self.ruled_out.clear()
 
     def for_request(self, view: Source, arguments: Mapping[str, Any]) -> "SharedQueries":
         return SharedQueries(self, view, self.engine.resolver.tags([(view.policy, arguments)]))
@@ -61,12 +69,15 @@ class QueryCache:
 class SharedQueries:
     """One request's."""
 
+    in_view = False  # a refusal that is raised now becomes a 503 or the fallback
+
     def __init__(self, cache: QueryCache, view: Source, tags: tuple[str, ...]) -> None:
-        self._engine, self._repeats, self._tags = cache.engine, cache.repeats, tags
+        self._cache, self._engine, self._tags = cache, cache.engine, tags
         self._sources = cache.sources(view.name, view.policy, view.limit_group)
-        self._source, policy = self._sources.first, self._sources.first.policy
+        self._limited, policy = self._sources.first, self._sources.first.policy
         # Views share an entry if they agree on how old it may be, and on the tags that end it.
         self._kind = repr((policy.ttl, policy.stale, policy.stale_if_error, policy.local, tags))
+        self._admitted: dict[str, bool] = {}
         self.spared = self.sent = 0
 
     def in_status(self, cache_status: str) -> str:
@@ -75,49 +86,91 @@ class SharedQueries:
 
     def note_sent(self, by_load: bool) -> None:
         self.sent += 1
-        self._source.counts.bypassed += not by_load
+        self._sources.first.counts.bypassed += not by_load
 
     def serve(
         self, connection: Transactional, sql: str, params: Any, run: Callable[[], T], give: Callable[[Answer], T]
     ) -> T:
         """`run` asks the database in the ORM's own way. `give` makes the same result of a stored answer."""
-        engine, plan, loads = self._engine, plan_of(sql, connection.vendor), running_loads() if holding.get() else ()
+        plan, loads = plan_of(sql, connection.vendor), running_loads() if holding.get() else ()
         # Another load has a policy of its own. It may be a strong read, or a refresh after an outside write.
-        if not plan or not all(lease.for_page for lease in loads) or not connection.sees_what_others_see():
+        if not plan or not all(lease.for_page for lease in loads) or not connection.accepts_shared_rows():
             return run()
-        if (values := text_of(params)) is None:
+        values, where = text_of(params), _where(connection)
+        if values is None or where is None or not connection.hooks_only_watch():
             return run()
-        key = engine.make_key(f"query:{digest(f'{plan.name} {connection.address()} {self._kind} {values}')}")
-        if (answer := engine.local.get(key, "query")) is MISS:
-            if not self._repeats.admits(plan.shape, key):
+        if connection.transaction and connection.transaction.has_changes:
+            connection.transaction.join()  # it may have written in another task's context
+        key = self._engine.make_key(f"query:{digest(f'{plan.name} {where} {self._kind} {values}')}")
+        is_first_use = key not in self._admitted
+        if (answer := self._engine.local.get(key, "query")) is MISS:
+            if not self._admits(plan, where, key):
                 return run()
-            load, source = (
-                QueryLoad(engine, connection, sql, params, run),
-                self._sources.in_render if loads else self._source,
-            )
-            request = Request(key, source, load, source.policy.ttl, "query", "read", False, self._tags, ())
-            with contextlib.suppress(Unshared):
-                answer = connection.wait(lambda io: engine.read(io, request)).value
-            if load.result is not MISS or answer is MISS:
-                self._source = self._sources.later
-                self._repeats.missed(key, load.is_hopeless)
+            load = QueryLoad(self._cache, connection, sql, params, where, run)
+            answer = self._read(connection, key, load, in_render=bool(loads))
+            if answer is MISS:
+                self._note_miss(plan, where, key, load)
                 return load.own_result()
-        self._repeats.hit(plan.shape, key)
+        if is_first_use:
+            self._cache.repeats.hit(plan.shape, key)
         self.spared += 1
-        self._source.counts.spared += 1
+        self._sources.first.counts.spared += 1
         return give(answer)
+
+    def _admits(self, plan: Plan, where: str, key: str) -> bool:
+        if self._cache.ruled_out.get((plan.name, where), 0.0) > monotonic():
+            return False
+        if len(self._admitted) >= _MAX_KEYS:
+            self._admitted.clear()
+        if key not in self._admitted:
+            self._admitted[key] = self._cache.repeats.admits(plan.shape, key)
+        return self._admitted[key]
+
+    def _read(self, connection: Transactional, key: str, load: "QueryLoad", in_render: bool) -> Any:
+        """Another's answer, or MISS if our own load has run."""
+        source = self._limited if self.in_view and not in_render else self._sources.unlimited
+        request = Request(
+            key, source, load, source.policy.ttl, audience="query", purpose="read", may_vary=False, tags=self._tags,
+            checks=(),
+        )  # fmt: skip
+        connection.reserve()
+        with contextlib.suppress(Unshared):
+            answer = connection.wait(lambda io: self._engine.read(io, request)).value
+            return answer if load.result is MISS else MISS
+        return MISS
+
+    def _note_miss(self, plan: Plan, where: str, key: str, load: "QueryLoad") -> None:
+        self._limited = self._sources.later if self.in_view else self._limited
+        self._cache.repeats.missed(key, load.refusal == "answer")
+        self._admitted[key] = not load.refusal
+        if load.refusal == "query":
+            if len(ruled_out := self._cache.ruled_out) >= _MAX_KEYS:
+                ruled_out.clear()
+            ruled_out[plan.name, where] = monotonic() + _RULED_OUT_FOR
+
+
+def _where(connection: Transactional) -> str | None:
+    """All that a query means beyond its text. django-tenants sets the search path late, but names the tenant."""
+    settings = connection.settings().text(but="search_path" if connection.tenant() else "")
+    return None if settings is None else f"{connection.address()} {settings}"
 
 
 class QueryLoad(Load):
     is_query = may_be_unshared = True
     result: Any = MISS
-    is_hopeless = False  # no later answer will be shareable either
+    refusal: Literal["", "query", "answer"] = ""  # which of them cannot be shared
     _error: Exception | None = None
     _packed: bytes | None = None
+    _was_sent = False
 
-    def __init__(self, engine: Engine, connection: Transactional, sql: str, params: Any, run: Callable[[], object]):
+    def __init__(
+        self, cache: QueryCache, connection: Transactional, sql: str, params: Any, where: str, run: Callable[[], object]
+    ) -> None:
         super().__init__(run)
-        self._engine, self._connection, self._sql, self._params = engine, connection, sql, params
+        self._cache, self._connection, self._sql, self._params, self._where = cache, connection, sql, params, where
+        # The load that we wait for may be waiting for our locks, or for a migration that waits for them.
+        if transaction := connection.transaction:
+            self.patience = 0.0 if transaction.has_changes else _PATIENCE_IN_TRANSACTION
 
     async def call(self, io: IO, request: Request) -> bytes:
         return await self._connection.resume(io, self._run)
@@ -127,19 +180,18 @@ class QueryLoad(Load):
             raise self._error
         return self.result
 
-    def capture(self, call: Call) -> None:
+    def _capture(self, call: Call) -> None:
         """The connection has just run a query."""
-        if is_same_query(self._sql, call.sql) and text_of(call.params) == text_of(self._params):
-            description, rows = call.cursor.description, call.read_rows(MAX_ROWS + 1)
-            try:
-                self._packed = pack(description, rows, call.cursor.rowcount)
-            except ValueError:
-                self._packed = None
+        if self._was_sent or not is_same_query(self._sql, call.sql) or text_of(call.params) != text_of(self._params):
+            return
+        self._was_sent, description, rows = True, call.cursor.description, call.read_rows(MAX_SHARED_ROWS + 1)
+        with contextlib.suppress(ValueError):
+            self._packed = pack(description, rows, call.cursor.rowcount)
 
     def _run(self) -> bytes:
-        connection, followed, lease = self._connection, self._engine.followed, holding.get()[-1]
+        connection, followed, lease = self._connection, self._cache.engine.followed, holding.get()[-1]
         try:
-            connection.on_read = self.capture
+            connection.on_read = self._capture
             self.result = self.function()
         except Exception as error:  # it may be this connection's alone, so no waiter gets it
             reraise_interruption(error)
@@ -148,13 +200,14 @@ class QueryLoad(Load):
         finally:
             connection.on_read = None
         catalog = connection.catalog(followed.migrated_at)
-        has_tenant = bool(connection.tenant()) or not self._engine.background.makes_same_keys()
-        rows = rows_if_shareable(connection, catalog, self._sql, self._params, has_tenant) if self._packed else None
+        has_tenant = bool(connection.tenant()) or not self._cache.engine.background.makes_same_keys()
+        rows = rows_if_shareable(connection, catalog, self._sql, self._params, has_tenant)
         if not rows or not self._packed:
-            self.is_hopeless = True
+            self.refusal = "answer" if rows and self._was_sent else "query"
             raise Unshared("uncacheable")
         marks = {mark for each in rows for mark in (EVERYTHING, *marks_of(each.table, None, catalog))}
-        if hidden([followed.space + mark for mark in marks]):
-            raise Unshared("release")  # our transaction has changed one of its tables
+        # Our transaction has changed one of its tables; or the connection that we got has other settings.
+        if hidden([followed.space + mark for mark in marks]) or _where(connection) != self._where:
+            raise Unshared("release")
         lease.dependencies().add_rows([PURGED], (), followed.moment(lease.began, 0.0))
         return self._packed

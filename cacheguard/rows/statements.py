@@ -25,6 +25,8 @@ class Statement(NamedTuple):
     name: str = ""  # of the savepoint; or of the table, as written, for a plain INSERT, UPDATE or DELETE
     verb: str = ""  # of such a write
     calls: frozenset[str] = frozenset()  # functions that may be the site's own
+    is_several: bool = False
+    locks: bool = False  # on purpose, and until its transaction ends
 
 
 UNKNOWN = Statement(Kind.UNKNOWN)
@@ -43,6 +45,9 @@ _TARGET = re.compile(
 )
 _REPLACES = re.compile(r"^(?:\w+\s+or\s+)?replace\b|^merge\b|\bdo\s+update\b|\bon\s+duplicate\b", re.I)
 _WRITE_WORD = re.compile(r"""(?<!for )(?<!key )(?<!["\w])(?:insert|update|delete|merge|replace(?!\s*\())(?!\w)""", re.I)
+_LOCKS = re.compile(
+    r"\bfor\s+(?:no\s+key\s+|key\s+)?(?:update|share)\b|advisory_xact|^(?:lock|begin\s+(?:immediate|exclusive))\b", re.I
+)
 _CALL = re.compile(r"""\b(\w++)"?\s*+\(""")
 _BUILT_IN = frozenset(
     "select from where and or not in on as by join exists values any all over filter when then else having using set "  # noqa: SIM905
@@ -85,7 +90,8 @@ def _classify(sql: str) -> Statement:
     if "*/" in text:  # the end of a comment around a comment
         return UNKNOWN
     if ";" in text:
-        return _combined([_classify(part) for part in text.split(";")])
+        parts = [_classify(part) for part in text.split(";")]
+        return _combined(parts)._replace(is_several=True, locks=any(part.locks for part in parts))
     calls = frozenset(map(str.lower, _CALL.findall(text))) - _BUILT_IN
     if head := _TARGET.match(text):
         table = table_name(_target(head))
@@ -98,7 +104,8 @@ def _classify(sql: str) -> Statement:
                 tables = tuple(written_tables(text))
                 return Statement(Kind.WRITE, tables, calls=calls) if tables else UNKNOWN
             name = found.groupdict().get("name") or ""
-            return Statement(kind, name=name.strip('"`').lower(), calls=calls if kind is Kind.READ else frozenset())
+            calls, locks = calls if kind is Kind.READ else frozenset(), bool(_LOCKS.search(text))
+            return Statement(kind, name=name.strip('"`').lower(), calls=calls, locks=locks)
     return UNKNOWN
 
 

@@ -1,14 +1,16 @@
 """Shared queries, in what only Django has: late renders, middleware, async views, and tools that watch queries."""
 
 import asyncio
+import functools
 import re
+import unittest
 
 import pytest
 from django.db import connection
 from django.http import HttpResponse
 from django.template import engines
 from django.template.response import TemplateResponse
-from django.test import AsyncClient, Client, RequestFactory
+from django.test import AsyncClient, Client, RequestFactory, TestCase
 from django.test.utils import CaptureQueriesContext
 
 from cacheguard_django import cached_view
@@ -62,6 +64,57 @@ def test_a_late_render_and_the_middleware_share_theirs_too(route, settings):
     response, counted = third()
     assert (response.text, counted) == ("tea", 0) and response["Cache-Status"].endswith("; spared=3; sent=0")
     assert third("/other")[1] == 4
+
+
+def test_a_limit_never_refuses_the_middleware(route, settings, configure):
+    configure(VIEWS={"shop": {"live": True, "rate": "1/minute"}})
+    settings.MIDDLEWARE = [f"{__name__}.Querying", *settings.MIDDLEWARE]
+    route("shop", skus)
+    assert Client().get("/shop", headers=MEMBER).text == "tea"
+
+
+class Timer:
+    def __call__(self, execute, sql, params, many, context):
+        try:
+            return execute(sql, params, many, context)
+        finally:
+            self.last = sql.upper()
+
+
+def reassigns(execute, sql, params, many, context):
+    sql += " WHERE sku = 'pot'"
+    return execute(sql, params, many, context)
+
+
+WRAPPERS = {
+    "an object": (Timer(), True),
+    "a method": (Timer().__call__, True),
+    "a partial": (functools.partial(lambda seen, run, *given: seen.append(given) or run(*given), []), True),
+    "reassigns": (reassigns, False),
+    "builds": (lambda run, sql, *rest: run(f"{sql} WHERE sku = 'pot'", *rest), False),
+    "delegates": (lambda run, sql, params, many, context: reassigns(run, sql, params, many, context), False),
+    "runs its own": (lambda run, *given: given[3]["cursor"].cursor.execute("SELECT 1") and run(*given), False),
+}
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_a_hit_skips_only_wrappers_that_leave_the_query_alone(route, kind):
+    wrapper, only_watches = WRAPPERS[kind]
+    route("shop", skus)
+    third()
+    with connection.execute_wrapper(wrapper):
+        assert Client().get("/shop", headers=MEMBER)["Cache-Status"].endswith("sent=0") == only_watches
+
+
+def test_the_rollback_after_a_test_case_ends_its_queries(route):
+    class Case(TestCase):
+        def runTest(self):
+            Item.objects.update(sku="pot")
+            assert third()[0].text == "pot"
+
+    route("shop", skus)
+    assert unittest.TestSuite([Case()]).run(unittest.TestResult()).wasSuccessful()
+    assert Client().get("/shop", headers=MEMBER).text == "tea"
 
 
 def test_the_decorator_alone_is_enough(route, settings):

@@ -1,21 +1,24 @@
 """The queries of a request under a live policy, in Django and in Flask with SQLAlchemy."""
 
 import contextlib
+import contextvars
 import datetime
 import decimal
 import pickle
 import re
+import threading
 import time
 import uuid
 
 import pytest
+from django.db import connections
 
 from cacheguard import testing
 from cacheguard.rows.answers import AnswerCodec
 from tests.helpers import Source, counted, results, waiting
 from tests.rows.test_live import ONE, SHELF
-from tests.rows.test_writes import on_postgresql
-from tests.servers import Redis
+from tests.rows.test_writes import on_django, on_postgresql
+from tests.servers import Redis, until
 
 
 @pytest.fixture
@@ -257,3 +260,107 @@ def test_while_redis_is_away(make_shop):
         assert asked(shop, lambda: (shop.sql(ONE), shop.sql(ONE)), 1) == (([(10,)], [(10,)]), 1)
         shop.set_price(1, 11)
         assert shop.visit(lambda: shop.sql(ONE)).result == [(11,)]
+
+
+@on_postgresql
+@pytest.mark.parametrize(
+    "lock", ["SELECT id FROM shelf WHERE id = 1 FOR UPDATE", "SELECT pg_advisory_xact_lock(1)", "LOCK shelf"]
+)
+def test_what_is_read_under_a_lock_comes_from_the_database(shop, lock):
+    def view():
+        with shop.atomic():
+            shop.sql(lock)
+            seen = shop.sql(ONE)
+        return seen, shop.sql(ONE)
+
+    asked(shop, lambda: shop.sql(ONE))
+    shop.sql_from_outside("UPDATE item SET price = 11")
+    assert shop.visit(view).result == ([(11,)], [(10,)])
+
+
+@on_postgresql
+@pytest.mark.parametrize(
+    "how", ["SET LOCAL TIME ZONE '{}'", "/* why */ SET timezone = '{}'", "SELECT set_config('TimeZone', '{}', true)"]
+)
+def test_connections_share_with_those_that_have_the_same_settings(shop, how):
+    shop.sql("CREATE TABLE sale AS SELECT timestamptz '2024-01-01 20:00Z' AS at")
+
+    def day(zone):
+        with shop.atomic():
+            shop.sql(how.format(zone))
+            if "LOCAL" in how or "true" in how:
+                return shop.sql("SELECT extract(day FROM at) FROM sale")[0][0]
+        return shop.sql("SELECT extract(day FROM at) FROM sale")[0][0]
+
+    seen = [shop.visit(lambda zone=zone: day(zone)) for zone in ("UTC", "Asia/Tokyo") * 3]
+    assert [each.result for each in seen] == [1, 2] * 3 and "spared=1" in seen[-1].status
+
+
+@on_postgresql
+def test_a_tenant_whose_schema_is_newer_than_the_entry(shop):
+    def view():
+        with shop.atomic():
+            shop.sql("SET LOCAL search_path = other")
+            return shop.sql(ONE)
+
+    asked(shop, lambda: shop.sql(ONE))
+    shop.sql_from_outside("CREATE SCHEMA other; CREATE TABLE other.item AS SELECT 1 AS id, 99 AS price")
+    assert shop.visit(view).result == [(99,)]
+
+
+def test_a_write_in_another_context_is_seen_by_its_own_transaction(shop):
+    def view():
+        with shop.atomic():
+            contextvars.copy_context().run(shop.set_price, 1, 11)
+            return shop.sql(ONE)
+
+    asked(shop, lambda: shop.sql(ONE))
+    assert shop.visit(view).result == [(11,)]
+
+
+def test_a_transaction_does_not_wait_long_for_a_load_that_may_need_its_locks(shop, monkeypatch):
+    def view():
+        with shop.atomic():
+            shop.sql("SELECT 1")
+            return shop.sql(ONE)
+
+    monkeypatch.setattr("cacheguard.rows.sharing._PATIENCE_IN_TRANSACTION", 0.05)
+    shop.before_select = held = Source(held=True)
+    first = shop.start(shop.visit, lambda: shop.sql(ONE))
+    assert held.entered.wait(10)
+    shop.before_select = None
+    assert shop.visit(view).result == [(10,)] and not first.done()
+    held.release()
+    first.result(10)
+
+
+def test_a_repeat_within_one_request_earns_nothing_and_a_refused_query_takes_one_lease(shop):
+    shop.sql("CREATE VIEW prices AS SELECT price FROM item")
+
+    def view():
+        now = time.time_ns()
+        return [
+            shop.sql(f"SELECT price FROM {table} WHERE price < :now", now=now) for table in ("item", "item", "prices")
+        ]
+
+    asked(shop, view, 150)
+    assert counted(shop.guard, "leases") < 70
+
+
+@on_django
+@on_postgresql
+def test_a_query_takes_its_lease_only_once_it_has_a_connection_from_the_pool(shop):
+    def member():
+        shop.sql("SELECT 1")
+        has_connection.set()
+        until(lambda: connections["shop"].pool.get_stats().get("requests_waiting"))
+        return shop.sql(ONE)
+
+    connections["shop"].close()
+    connections["shop"].settings_dict["OPTIONS"]["pool"] = {"min_size": 1, "max_size": 1, "timeout": 5}
+    has_connection = threading.Event()
+    first = shop.start(shop.visit, member)
+    assert has_connection.wait(10)
+    second = shop.start(shop.visit, lambda: shop.sql(ONE))
+    assert [seen.result for seen in results([first, second])] == [[(10,)]] * 2
+    connections["shop"].close_pool()

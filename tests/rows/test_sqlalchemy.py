@@ -1,11 +1,13 @@
 """What only SQLAlchemy has: identity maps, unsent changes, detached objects, and its async API."""
 
 import asyncio
+import sqlite3
+from functools import partial
 
 import pytest
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
-from sqlalchemy import func, select, update
+from sqlalchemy import create_engine, event, func, select, update
 from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
 from sqlalchemy.orm import Session, column_property, joinedload, registry
 
@@ -223,3 +225,32 @@ def test_an_async_view_shares_its_queries(make_shop):
     assert seen.result == [10, 20] * 3 and "spared=7" in seen.status
     shop.set_price(1, 11)
     assert shop.visit(lambda: asyncio.run(prices())).result == [11, 20] * 3
+
+
+def test_engines_whose_urls_say_nothing_share_no_queries(make_shop, tmp_path):
+    shop = make_shop(views={"shop": "live"}, replica_lag=0)
+    engines = [create_engine("sqlite://", creator=partial(sqlite3.connect, tmp_path / name)) for name in "ab"]
+    for number, engine in enumerate(engines):
+        with engine.begin() as connection:
+            connection.exec_driver_sql(f"CREATE TABLE one AS SELECT {number} AS n")
+
+    def view():
+        with engines[0].connect() as first, engines[1].connect() as second:
+            return [each.exec_driver_sql("SELECT n FROM one").scalar() for each in (first, second)]
+
+    seen = [shop.visit(view) for _ in range(3)]
+    assert [each.result for each in seen] == [[0, 1]] * 3 and "spared=2" in seen[2].status
+
+
+def test_no_hit_skips_a_listener_that_may_change_the_query(make_shop):
+    shop = make_shop(views={"shop": "live"})
+
+    def count():
+        return shop.visit(lambda: shop.sql("SELECT count(*) FROM item")).result
+
+    def restrict(connection, cursor, sql, params, *rest):
+        return sql.replace("FROM item", "FROM item WHERE id = 1"), params
+
+    assert [count() for _ in range(3)] == [[(8,)]] * 3
+    event.listen(shop.engine, "before_cursor_execute", restrict, retval=True)
+    assert count() == [(1,)]
