@@ -4,6 +4,7 @@ A new release of it can break what is here, and nothing else in this package.
 """
 
 import functools
+import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -19,10 +20,7 @@ T = TypeVar("T")
 
 def wait(work: Callable[[IO], Awaitable[T]]) -> T:
     """The async API runs the sync one in a greenlet, from which we can await too."""
-    try:
-        is_async = concurrency.in_greenlet()
-    except (ImportError, ValueError):  # greenlet is not installed
-        is_async = False
+    is_async = "greenlet" in sys.modules and concurrency.in_greenlet()
     coroutine: Any = work(ASYNC if is_async else SYNC)
     return concurrency.await_only(coroutine) if is_async else run(coroutine)
 
@@ -58,7 +56,7 @@ def hooks_of(connection: Any) -> Iterator[tuple[Any, bool]]:
     for hook in connection.dispatch.before_cursor_execute:
         is_wrapped = getattr(hook, "__name__", "") == "wrap_before_cursor_execute"
         yield hook.__closure__[0].cell_contents if is_wrapped else hook, not is_wrapped
-    for hook in connection.dialect.dispatch.do_execute:
+    for hook in (*connection.dialect.dispatch.do_execute, *connection.engine.pool.dispatch.checkout):
         yield hook, False
 
 

@@ -354,13 +354,13 @@ def test_a_query_takes_its_lease_only_once_it_has_a_connection_from_the_pool(sho
         shop.sql("SELECT 1")
         has_connection.set()
         until(lambda: connections["shop"].pool.get_stats().get("requests_waiting"))
-        return shop.sql(ONE)
+        return shop.query("get", 1, 1)
 
     connections["shop"].close()
     connections["shop"].settings_dict["OPTIONS"]["pool"] = {"min_size": 1, "max_size": 1, "timeout": 5}
     has_connection = threading.Event()
     first = shop.start(shop.visit, member)
     assert has_connection.wait(10)
-    second = shop.start(shop.visit, lambda: shop.sql(ONE))
-    assert [seen.result for seen in results([first, second])] == [[(10,)]] * 2
+    second = shop.start(shop.visit, lambda: shop.query("get", 1, 1))
+    assert [seen.result for seen in results([first, second])] == [10, 10]
     connections["shop"].close_pool()
