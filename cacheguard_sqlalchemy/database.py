@@ -10,7 +10,18 @@ from typing import Any, TypeVar
 from sqlalchemy import Engine, event
 from sqlalchemy.util import greenlet_spawn
 
-from cacheguard.adapter import IO, Call, Connection, Follower, Kind, Settings, SharedQueries, classify, only_watches
+from cacheguard.adapter import (
+    IO,
+    Call,
+    Connection,
+    Follower,
+    Kind,
+    Settings,
+    SharedQueries,
+    classify,
+    only_watches,
+    reraise_interruption,
+)
 
 from . import private
 
@@ -33,12 +44,16 @@ class AlchemyConnection(Connection):
     def identity(self) -> object:
         return self._connection.dialect
 
-    def address(self) -> str:
+    def address(self) -> str | None:
         """The URL may say nothing, as with a `creator`. So each of the driver's connections is asked once."""
         known = self._connection.info
         if "cacheguard.address" not in known:
             self.catch_up()
-            found = self.query("PRAGMA database_list" if self.vendor == "sqlite" else _ADDRESS)[0][-1]
+            try:
+                found = self.query("PRAGMA database_list" if self.vendor == "sqlite" else _ADDRESS)[0][-1]
+            except Exception as error:  # the site's own query meets it next, and SQLAlchemy then handles it
+                reraise_interruption(error)
+                return None
             known["cacheguard.address"] = f"{self._connection.dialect.driver} {found or uuid.uuid4()}"  # or in memory
         return known["cacheguard.address"]
 

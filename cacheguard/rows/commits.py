@@ -160,9 +160,11 @@ class Transactional(Database):
         if self.settings().sets_isolation:
             return self._takes_new_snapshots() and not self.has_failed()
         kind = (self.identity(), self.isolation_setting())
-        if kind not in _usual_isolation and not self.has_failed():
-            _usual_isolation[kind] = self._takes_new_snapshots()
-        return not self.has_failed() and _usual_isolation[kind]
+        if kind not in _usual_isolation:
+            self._takes_new_snapshots()
+            if self._reads_committed is not None:
+                _usual_isolation[kind] = self._reads_committed
+        return not self.has_failed() and _usual_isolation.get(kind, False)
 
     def isolation_setting(self) -> Hashable:
         return getattr(self.driver(), "isolation_level", None)
@@ -170,7 +172,6 @@ class Transactional(Database):
     def _takes_new_snapshots(self) -> bool:
         self.catch_up()
         if self._reads_committed is None and self.vendor == "postgresql" and not self.has_failed():
-            self._reads_committed = False
             with contextlib.suppress(Exception):  # the site's own query will meet the error too
                 self._reads_committed = self.query("SHOW transaction_isolation")[0][0].startswith("read ")
         return bool(self._reads_committed)

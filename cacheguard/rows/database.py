@@ -45,8 +45,8 @@ class Database(ABC):
         """Whether the driver is set to commit each statement."""
 
     @abstractmethod
-    def address(self) -> str:
-        """Names the database, the user and the tenant alike in every process."""
+    def address(self) -> str | None:
+        """Names the database, the user and the tenant alike in every process. None if the connection has failed."""
 
     @abstractmethod
     def hooks_only_watch(self) -> bool:

@@ -151,8 +151,11 @@ class SharedQueries:
 
 def _where(connection: Transactional) -> str | None:
     """All that a query means beyond its text. django-tenants sets the search path late, but names the tenant."""
-    settings = connection.settings().text(but="search_path" if connection.tenant() else "")
-    return None if settings is None else f"{connection.address()} {settings}"
+    settings, address = connection.settings(), connection.address()
+    if connection.transaction is None:
+        settings.transaction_ended(None)  # a pool may have rolled one back
+    text = settings.text(but="search_path" if connection.tenant() else "")
+    return None if text is None or address is None else f"{address} {text}"
 
 
 class QueryLoad(Load):

@@ -8,6 +8,7 @@ import pytest
 from flask import Flask
 from flask_sqlalchemy import SQLAlchemy
 from sqlalchemy import create_engine, event, func, select, update
+from sqlalchemy.exc import OperationalError
 from sqlalchemy.ext.asyncio import AsyncEngine, async_sessionmaker
 from sqlalchemy.orm import Session, column_property, joinedload, registry
 
@@ -254,3 +255,14 @@ def test_no_hit_skips_a_listener_that_may_change_the_query(make_shop):
     assert [count() for _ in range(3)] == [[(8,)]] * 3
     event.listen(shop.engine, "before_cursor_execute", restrict, retval=True)
     assert count() == [(1,)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("vendor", ["postgresql"])
+def test_a_connection_that_has_died_fails_as_it_would_without_sharing(make_shop, postgres):
+    shop = make_shop(views={"shop": "live"})
+    name = shop.database.rpartition("/")[2]
+    postgres.ask(f"SELECT count(pg_terminate_backend(pid, 5000)) FROM pg_stat_activity WHERE datname = '{name}'")
+    with pytest.raises(OperationalError):
+        shop.visit(lambda: shop.query("get", 1, 1))
+    assert "spared=1" in [shop.visit(lambda: shop.query("get", 1, 1)) for _ in range(3)][2].status
