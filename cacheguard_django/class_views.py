@@ -131,14 +131,14 @@ class RestVisit(HandlerVisit):
     def is_refusal(self, error: Exception) -> bool:
         return getattr(error, "status_code", 500) < 500 or super().is_refusal(error)
 
-    def respond(self, page: Page, status: str) -> Any:
+    def respond(self, page: Page, status: str, age: str = "") -> Any:
         from rest_framework.exceptions import NotFound
 
         if page.raised:
             self._instance.headers["Cache-Status"] = status
         if page.raised == "rest":
             raise NotFound(page.body.decode())
-        return super().respond(page, status)
+        return super().respond(page, status, age)
 
     def fall_back(self, fallback: Any) -> Any:
         return fallback(self._rest, *self._args, **self.arguments)

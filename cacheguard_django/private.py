@@ -61,12 +61,14 @@ def django_request(request: Any) -> Any:
     return getattr(request, "_request", request)
 
 
-def to_response(page: Page, status: str = "") -> HttpResponse:
+def to_response(page: Page, status: str = "", age: str = "") -> HttpResponse:
     response = HttpResponse(page.body, "text/html", page.status)
     # These headers came out of a response or from the core, so they need not be checked again.
     response.headers._store = stored = {header[0].lower(): header for header in page.headers}
     if status:
         stored["cache-status"] = ("Cache-Status", status)
+    if age:
+        stored["age"] = ("Age", age)
     if page.attributes:
         page.restore_attributes(response)
     return response

@@ -280,11 +280,11 @@ class DjangoVisit(Visit):
             if "user" in recorder.values and hasattr(self._user(), private.PERMISSIONS_CACHE):
                 recorder.note("permissions")
 
-    def respond(self, page: Page, status: str) -> Any:
+    def respond(self, page: Page, status: str, age: str = "") -> Any:
         if page.raised:
             self._own["cacheguard_status"] = status  # for the middleware: the site's handler makes the response
             raise Http404(page.body.decode()) if page.body else Http404()
-        return private.to_response(page, status)
+        return private.to_response(page, status, age)
 
     def label(self, response: Any, headers: Headers) -> Any:
         if hasattr(response, "headers"):

@@ -90,12 +90,12 @@ class InnerVisit(FlaskVisit):
             value = page.body.decode() if kind == _TEXT else page.body
         return value if rest == "[]" else (value, *ast.literal_eval(rest))
 
-    def respond(self, page: Page, status: str) -> Any:
+    def respond(self, page: Page, status: str, age: str = "") -> Any:
         if not page.returned:
-            return super().respond(page, status)
+            return super().respond(page, status, age)
         self._body = page.body
         ours = [header for header in page.headers if header[0].lower() in ("etag", "vary", "cache-control")]
-        return self.label(self._restore(page), [*ours, ("Cache-Status", status)])
+        return self.label(self._restore(page), [*ours, ("Cache-Status", status), *([("Age", age)] if age else [])])
 
     def label(self, response: Any, headers: Headers) -> Any:
         after_this_request(functools.partial(self._label_final, headers=headers))

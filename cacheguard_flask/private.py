@@ -39,11 +39,13 @@ def after_request_hooks(context: Any) -> int:
     return len(context._after_request_functions)
 
 
-def to_response(app: Flask, page: Page, status: str = "") -> Response:
+def to_response(app: Flask, page: Page, status: str = "", age: str = "") -> Response:
     response = app.response_class(status=page.status, content_type="text/html")
     response.response = [page.body]
     # These headers came out of a response or from the core, so they need not be checked again.
     response.headers._list = [*page.headers, ("Cache-Status", status)] if status else list(page.headers)
+    if age:
+        response.headers._list.append(("Age", age))
     if page.attributes:
         page.restore_attributes(response)
     return response

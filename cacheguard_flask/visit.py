@@ -206,11 +206,11 @@ class FlaskVisit(Visit):
             if trimmed:
                 environ["QUERY_STRING"] = self.query
 
-    def respond(self, page: Page, status: str) -> Any:
+    def respond(self, page: Page, status: str, age: str = "") -> Any:
         if page.raised:
             after_this_request(lambda response: FlaskVisit.label(self, response, [("Cache-Status", status)]))
             raise NotFound(page.body.decode() or None)
-        return private.to_response(self._app, page, status)
+        return private.to_response(self._app, page, status, age)
 
     def label(self, response: Any, headers: Headers) -> Any:
         for name, value in headers:

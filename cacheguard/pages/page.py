@@ -2,8 +2,11 @@
 
 import hashlib
 import json
+import math
 import re
+import time
 from collections.abc import Mapping, Sequence
+from email.utils import mktime_tz, parsedate_tz
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
@@ -16,9 +19,9 @@ MAX_BODY = 4 * 2**20
 FORMAT = 2  # part of every page's key too, so that releases with different formats do not overwrite each other
 Headers = Sequence[tuple[str, str]]
 
-_UNSHARED = re.compile(
-    r"(?:^|,)\s*(?:private|no-store|no-cache|(?:max-age|s-maxage)\s*=\s*\"?(?:0+|-\d+)\"?\s*(?:,|$))", re.I
-)
+_UNSHARED = re.compile(r"(?:^|,)\s*(?:private|no-store|no-cache)", re.I)
+_MAX_AGE = re.compile(r'(?:^|,)\s*(s-maxage|max-age)\s*=\s*"?(\d{0,12})', re.I)
+_OF_THE_BODY = frozenset({"content-type", "content-length", "content-encoding", "content-language"})
 _NOT_KEPT = frozenset({"connection", "keep-alive", "transfer-encoding", "date", "age", "cache-status"})
 
 
@@ -85,6 +88,8 @@ def why_not_stored(rendered: Rendered, recorder: Recorder, policy: Policy) -> st
                 if varied == "*":
                     return "varies on everything"
                 recorder.note(f"env:{environ_name(varied)}")
+    if allowed_life(rendered.headers) <= 0:
+        return "has no lifetime in Cache-Control or Expires"
     if policy.scope == "public" and (personal := sorted(VISITOR & recorder.values.keys())):
         return f"reads the {personal[0]}"
     try:
@@ -92,6 +97,17 @@ def why_not_stored(rendered: Rendered, recorder: Recorder, policy: Policy) -> st
     except (TypeError, ValueError):
         return f"has response attributes that cannot be kept: {' '.join(rendered.attributes)}"
     return recorder.refusal
+
+
+def allowed_life(headers: Headers) -> float:
+    """The seconds for which the view lets a shared cache keep it. What cannot be read counts as none (RFC 9111)."""
+    control = ",".join(value for name, value in headers if name.lower() == "cache-control")
+    ages = [(name.lower(), int(seconds or 0)) for name, seconds in _MAX_AGE.findall(control)]
+    for directive in ("s-maxage", "max-age"):
+        if given := [seconds for name, seconds in ages if name == directive]:
+            return min(given)
+    dates = [parsedate_tz(value) for name, value in headers if name.lower() == "expires"]
+    return min((mktime_tz(date) - time.time() if date and date[0] < 10_000 else 0 for date in dates), default=math.inf)
 
 
 def to_page(rendered: Rendered, recorder: Recorder, policy: Policy) -> Page:
@@ -156,8 +172,9 @@ def not_modified(page: Page, if_none_match: str) -> Page | None:
     tags = {tag.strip().removeprefix("W/") for tag in if_none_match.split(",")}
     if page.status != 200 or not ("*" in tags or page.etag.removeprefix("W/") in tags):
         return None
-    kept = ("cache-control", "content-location", "etag", "expires", "last-modified", "vary")
-    return Page(304, tuple(header for header in page.headers if header[0].lower() in kept), b"")
+    # Middleware would fill a missing header, such as a CSP, with the site's default, and the browser would keep that.
+    headers = tuple(header for header in page.headers if header[0].lower() not in _OF_THE_BODY)
+    return Page(304, headers, b"", attributes=page.attributes)
 
 
 def cache_status(parameters: str, detail: Any = None) -> str:

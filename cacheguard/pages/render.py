@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import quote
 
 from cacheguard.pages.internal import InternalRequest, send_internal
-from cacheguard.pages.page import Page, private, to_page, why_not_stored
+from cacheguard.pages.page import Page, allowed_life, private, to_page, why_not_stored
 from cacheguard.pages.recorder import VISITOR, Recorder, environ_name
 from cacheguard.pages.visit import Visit
 from cacheguard.read.request import Load, Request, Source, Unshared
@@ -34,6 +34,9 @@ class _Replay(Load):
 
     def is_missing(self, value: Page) -> bool:
         return value.status == 404
+
+    def longest_life(self, value: Page) -> float:
+        return allowed_life(value.headers)
 
 
 class Render(_Replay):

@@ -34,7 +34,7 @@ _serving = ContextVar("cacheguard.serving", default=False)  # a view inside a ca
 
 class Pages:
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._local = engine, engine.local.get
+        self._engine, self._local, self._age = engine, engine.local.get, engine.local.age
         self._codec, self.query_cache = signed_like(engine.codec, PageCodec()), QueryCache(engine)
         self.names_live_views = any(rule.policy and rule.policy.sets("live") for rule in engine.policies.views)
         self._views: dict[tuple[str, Declaration | None], CachedView | None] = {}
@@ -122,7 +122,9 @@ class Pages:
 
         for _ in range(_MAX_DEPTH):
             status, page = _HIT, MISS if internal else self._local(key, policy.audience)
-            if page is MISS:
+            if page is not MISS:
+                age = self._age(key)
+            else:
                 render, outer = Render(self._engine.host, view, visit, first_key, query), _serving.set(True)
                 try:
                     found = await (self._capture if internal and internal.capture else self._read)(
@@ -132,7 +134,7 @@ class Pages:
                     _serving.reset(outer)
                 if type(found) is not Result:
                     return found
-                page, status = found.value, _status(found)
+                page, status, age = found.value, _status(found), found.age
             if page.reads:
                 try:
                     agreed = agreement(await visit.values(io, page.reads))
@@ -143,7 +145,7 @@ class Pages:
                     continue
             if "HTTP_IF_NONE_MATCH" in environ and visit.may_answer_304:
                 page = not_modified(page, environ["HTTP_IF_NONE_MATCH"]) or page
-            return visit.respond(page, status)
+            return visit.respond(page, status, "" if age is None else str(int(age)))
         return await self._around(io, view, visit, "varies too much")
 
     async def _read(self, io: IO, key: str, render: Render, internal: InternalRequest | None) -> Any:

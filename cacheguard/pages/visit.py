@@ -63,8 +63,8 @@ class Visit(ABC):
         """Whether the view raised this to answer 3xx or 4xx, rather than because it failed."""
 
     @abstractmethod
-    def respond(self, page: Page, status: str) -> Any:
-        """A new response with this Cache-Status. If the page's view raised "not found", raise it again."""
+    def respond(self, page: Page, status: str, age: str = "") -> Any:
+        """A new response with this Cache-Status and Age. If the page's view raised "not found", raise it again."""
 
     @abstractmethod
     def label(self, response: Any, headers: Headers) -> Any:

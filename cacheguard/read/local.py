@@ -36,7 +36,7 @@ _SEEN_OVERHEAD = 100
 class Copy:
     __slots__ = (
         "key", "data", "thaw", "size", "until", "life_end", "watches", "trackers", "stamps", "audiences", "counts",
-        "missing", "url", "hits", "credit", "queue", "identity", "fresh_until", "name",
+        "missing", "url", "hits", "credit", "queue", "identity", "fresh_until", "name", "born",
     )  # fmt: skip
 
     def __init__(self, request: Request, held: Held, watches: list[Watch], hot: bool) -> None:
@@ -44,6 +44,7 @@ class Copy:
         self.key, self.url, self.identity = request.key, request.url, entry.identity
         self.name = None if request.load.is_query else request.key  # by which it can be invalidated, or be hot
         self.fresh_until = held.read_at + entry.fresh_for
+        self.born = self.fresh_until - entry.life if entry.life else None
         self.counts = Counts() if type(value) is Redirect else source.counts
         self.data: Any = entry.data
         self.thaw: Callable[[Any], object] | None = partial(_raise, source) if entry.raises else source.codec.loads
@@ -133,6 +134,11 @@ class LocalTier(PerProcess):
         copy.hits += 1
         thaw = copy.thaw
         return copy.data if thaw is None else thaw(copy.data)
+
+    def age(self, key: str) -> float | None:
+        """Of the copy that `get` has just served, if its entry has an expiry."""
+        copy = self.copies.get(key)
+        return None if copy is None or copy.born is None else monotonic() - copy.born
 
     def keep(self, store: Store, request: Request, held: Held, marker: bytes | None) -> None:
         """The read path has found this entry good. `marker` is the lease companion's content, where that holds it."""

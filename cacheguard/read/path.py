@@ -364,7 +364,8 @@ class Read:
             until = monotonic() + (fresh_for if fresh_for > 0 else _COOL_FOR)
             key = None if self.request.load.is_query else self.request.key
             note_entry(self.store, key, entry.identity, entry.stamps, until)
-        return Result(value, outcome, entry.raises, fresh_for, False, bool(error), error, self.in_outage)
+        age = entry.life - fresh_for if entry.life else None
+        return Result(value, outcome, entry.raises, fresh_for, False, bool(error), error, self.in_outage, False, age)
 
     # Loading and storing
 
@@ -437,6 +438,8 @@ class Read:
             entry.origin = entry.origin._replace(one_locale=True)  # its caller chose the exact key
         missing = raises or (type(value) is not Redirect and request.load.is_missing(value))
         request.source.counts.missing += missing and keep_copy
+        if request.load.for_page:
+            request = request._replace(max_life=min(request.max_life, max(request.load.longest_life(value), 0.001)))
         stored_at, (life, grace) = monotonic(), lifetime(request, lease, missing)
         made_from = lease.made_from
         overtaken = bool(made_from and made_from.until < stored_at + 0.002)

@@ -65,6 +65,10 @@ class Load:
     def is_missing(self, value: Any) -> bool:
         return value is None
 
+    def longest_life(self, value: Any) -> float:
+        """For a value that has a lifetime of its own."""
+        return math.inf
+
     def detached(self, io: IO, old_value: Any) -> "tuple[Load, IO] | None":
         """The same load without its caller, and the IO that it needs. None if only the caller can run it."""
         return copy.copy(self), io
@@ -111,6 +115,7 @@ class Result(NamedTuple):
     error: Exception | None = None  # why an old value or the fallback is given
     in_outage: bool = False
     verifies_denial: bool = False  # a filter denied it, and the source was asked all the same
+    age: float | None = None  # of a stored value that has an expiry
 
     def get(self) -> Any:
         if self.raises:

@@ -2,11 +2,13 @@
 
 import random
 import threading
+import time
+from email.utils import formatdate
 
 import pytest
 
 from cacheguard import testing
-from tests.helpers import Source, counted, results, start, waiting
+from tests.helpers import Source, counted, make_local, results, start, waiting
 from tests.servers import until
 from tests.sites.drivers import Reply
 
@@ -169,6 +171,48 @@ def test_etag_and_304(site):
     seen = site.get(headers={"If-None-Match": f'"other", W/{etag}'})
     assert (seen.status, seen.body, seen.headers["ETag"]) == (304, "", etag)
     assert site.get(headers={"If-None-Match": '"other"'}).status == 200
+
+
+def test_a_304_keeps_the_pages_own_security_headers(site):
+    own = {"Content-Security-Policy": "frame-ancestors *", "X-Frame-Options": "SAMEORIGIN"}
+    site.page(lambda r: Reply(headers=tuple(own.items())))
+    seen = site.get(headers={"If-None-Match": site.get().headers["ETag"]})
+    assert (seen.status, {name: seen.headers[name] for name in own}) == (304, own)
+
+
+def test_a_hit_says_its_age(site):
+    site.page(lambda r: "page", 100, stale=100)
+    assert "Age" not in site.get().headers
+    testing.advance(site.guard, 40)
+    make_local(site.guard, site.get)
+    assert 40 <= int(site.get().headers["Age"]) < 60
+
+
+@pytest.mark.parametrize(
+    ("header", "value", "life"),
+    [
+        ("Cache-Control", "max-age=100", 100),
+        ("Cache-Control", 'max-age=0, S-MaxAge="100"', 100),
+        ("Cache-Control", "max-age=100, s-maxage=200", 200),
+        ("Cache-Control", f"max-age={'9' * 5000}", 300),
+        ("Cache-Control", "s-maxage=0, max-age=100", 0),
+        ("Cache-Control", "max-age=-1", 0),
+        ("Expires", 100, 100),
+        ("Expires", -5, 0),
+        ("Expires", "0", 0),
+    ],
+    ids=range(9),
+)
+def test_a_view_can_shorten_its_pages_life(site, header, value, life):
+    def view(r):
+        return Reply(headers=((header, value if type(value) is str else formatdate(time.time() + value, usegmt=True)),))
+
+    site.page(view, jitter=0)
+    site.get()
+    testing.advance(site.guard, life * 0.8)
+    assert (site.get().cache == HIT) == bool(life)
+    testing.advance(site.guard, life * 0.2 + 1)
+    assert site.get().cache != HIT
 
 
 @pytest.mark.parametrize("view", [lambda r: r.abort(404), lambda r: Reply("gone", 404)], ids=["raised", "returned"])
