@@ -62,13 +62,16 @@ def test_a_live_entry_follows_a_row_that_needed_no_query(shop):
 
 
 def test_a_change_that_is_not_flushed_yet_is_seen_and_not_shared(shop):
-    shop.price(1), shop.price(1)
+    def price():
+        return shop.cached("price", lambda: session.scalar(select(Item.price).filter_by(id=1)))
+
+    price(), price()
     with shop.request():
         (held := session.get(Item, 1)).price = 11
         with session.no_autoflush:
             assert shop.cached("k", lambda: held.price, "default") == 11
-        assert shop.price(1) == 11
-    assert (shop.price(1), shop.cached("k", lambda: "anew", "default")) == (10, "anew")
+        assert price() == 11
+    assert (price(), shop.cached("k", lambda: "anew", "default")) == (10, "anew")
 
 
 def test_a_cached_row_loads_its_lazy_relations(shop):
