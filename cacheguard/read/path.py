@@ -236,7 +236,7 @@ class Read:
             return None
         if entry.stamps or request.tags or policy.strong or request.source.live:
             # A load that began after we arrived is as new as our own would be, whatever has been written since.
-            is_ours = bool(self._before_us and entry.token) and entry.token not in self._before_us
+            is_ours = bool(self._before_us and entry.token) and entry.token not in self._before_us and not uncommitted()
             if not await stamps.stand(self.io, self.store, request, entry, only_own=is_ours):
                 return None
         if entry.stamps or entry.epoch != found.epoch:

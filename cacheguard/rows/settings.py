@@ -1,12 +1,14 @@
 """What a site has set on one of the driver's connections. A time zone or a search path changes what a query means."""
 
 import re
+from collections.abc import Mapping
+from typing import Any
 
 _STATEMENT = re.compile(
     r"""(?:^|;|\*/|\n)\s*+(?:
         (?P<verb>set|reset|discard)\s+(?:(?P<local>local)\s+|session\s+(?!auth|char))?"?(?P<name>[\w.]+)
         | (?P<temporary>create\s+(?:\w+\s+){0,2}temp(?:orary)?)\b
-    ) | \bset_config\s*\(\s*(?:'(?P<called>[^']*)'|(?P<unknown>))""",
+    ) | \bset_config\s*\(\s*(?:'(?P<called>[^']*)')?""",
     re.I | re.X,
 )
 # A dotted name of the site's own reaches a query only through functions and policies, which are not shared anyway.
@@ -25,10 +27,10 @@ class Settings:
         self._local: dict[str, str | None] = {}
         self._undoable: dict[str, bool] = {}  # set in the open transaction, and whether a commit surely keeps it
 
-    def note(self, sql: str, params: object, in_transaction: bool) -> None:
+    def note(self, sql: str, params: Any, in_transaction: bool) -> None:
         self.sets_isolation |= "isolation" in sql.lower()
         for found in _STATEMENT.finditer(sql):
-            name = (found["name"] or found["called"] or "?").lower()
+            name = (found["name"] or found["called"] or _first(params)).lower()
             name, verb = _ALIASES.get(name, name), (found["verb"] or "").lower()
             if found["temporary"]:
                 self._lasting["a temporary table"] = None
@@ -57,3 +59,8 @@ class Settings:
             return ""
         now = {name: text for name, text in (self._lasting | self._local).items() if name != but}
         return None if None in now.values() else repr(sorted(now.items())) if now else ""
+
+
+def _first(params: Any) -> str:
+    """The name of a setting that is given as a parameter."""
+    return str(next(iter(params.values() if isinstance(params, Mapping) else params or ()), "?"))

@@ -15,6 +15,7 @@ from django.db import connections
 
 from cacheguard import testing
 from cacheguard.rows.answers import AnswerCodec
+from cacheguard.rows.settings import Settings
 from tests.helpers import Source, counted, results, waiting
 from tests.rows.test_live import ONE, SHELF
 from tests.rows.test_writes import on_django, on_postgresql
@@ -364,3 +365,13 @@ def test_a_query_takes_its_lease_only_once_it_has_a_connection_from_the_pool(sho
     second = shop.start(shop.visit, lambda: shop.query("get", 1, 1))
     assert [seen.result for seen in results([first, second])] == [10, 10]
     connections["shop"].close_pool()
+
+
+def test_settings_whose_names_are_parameters_are_kept_apart():
+    def after(role):
+        settings = Settings()
+        for params in (("role", role), ("timezone", "UTC"), ("app.request", role * 2)):
+            settings.note("SELECT set_config(%s, %s, false)", params, in_transaction=False)
+        return settings.text()
+
+    assert after("a") != after("b") and "app.request" not in after("a")
