@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import uuid
 
 import pytest
@@ -138,3 +139,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "slow":
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that has been imported

@@ -160,6 +160,7 @@ def test_stats_name_policies_views_and_slow_loads_and_keys_stay_text(site):
     assert "hunter2" not in output + json.dumps(stats)
 
 
+@pytest.mark.slow
 def test_metrics_are_the_fleets_with_bounded_labels_and_survive_a_worker(fleet, server):
     def loads():
         text = prometheus.render(fleet.guards[1]).decode()

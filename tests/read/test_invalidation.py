@@ -79,6 +79,7 @@ def strong(request, url, make_guard):
     return make_guard(url, etcd=request.getfixturevalue("etcd").url if request.param == "etcd" else None)
 
 
+@pytest.mark.slow
 def test_no_read_after_an_update_gets_the_older_value(strong):
     def read(value):
         return strong.get_or_load("balance", lambda: value, "strong")

@@ -136,6 +136,7 @@ def test_other_spellings_of_a_key(shop, spelled):
     assert reloaded(shop, [read, ONE]) == [read, ONE]
 
 
+@pytest.mark.slow
 def test_a_load_of_many_keys_and_a_write_of_many_rows_fall_back_to_the_table(shop, server):
     shop.sql("INSERT INTO review (item_id, stars) VALUES " + ", ".join(["(2, 1)"] * 1500))
 

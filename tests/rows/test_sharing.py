@@ -87,6 +87,7 @@ def test_so_do_sessions(shop, orm):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(2500, 1), (2, 600_000)])
+@pytest.mark.slow
 def test_and_large_results_which_arrive_whole(shop, server, rows, width):
     shop.sql("CREATE TABLE big (id int, body text)")
     shop.sql("INSERT INTO big VALUES " + ", ".join(f"({n}, '{'x' * (width + n % 2)}')" for n in range(rows)))
@@ -164,6 +165,7 @@ def test_an_answer_from_redis_cannot_name_other_classes():
 
 
 @pytest.mark.parametrize("inlined", [False, True])
+@pytest.mark.slow
 def test_a_query_that_never_repeats_is_left_alone(shop, server, inlined):
     def view():
         now = time.time_ns()
@@ -174,6 +176,7 @@ def test_a_query_that_never_repeats_is_left_alone(shop, server, inlined):
     assert len(server.client.keys("~cg:m*query*")) < 70 and counted(shop.guard, "leases") < 70
 
 
+@pytest.mark.slow
 def test_so_is_one_whose_rows_change_faster_than_it_is_read_until_they_stop(shop):
     for price in range(100):
         shop.set_price(1, price)
@@ -335,6 +338,7 @@ def test_a_transaction_does_not_wait_long_for_a_load_that_may_need_its_locks(sho
     first.result(10)
 
 
+@pytest.mark.slow
 def test_a_repeat_within_one_request_earns_nothing_and_a_refused_query_takes_one_lease(shop):
     shop.sql("CREATE VIEW prices AS SELECT price FROM item")
 

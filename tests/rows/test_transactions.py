@@ -107,6 +107,7 @@ def test_what_a_lagging_replica_gave_is_not_kept(make_shop, postgres):
         make_local(shop.guard, price)
 
 
+@pytest.mark.slow
 def test_a_table_that_nobody_follows_costs_nothing_and_any_other_one_exchange(make_shop, server, monkeypatch):
     shop = make_shop()
     make_local(shop.guard, lambda: shop.price(1))

@@ -47,6 +47,7 @@ DATABASES = {
     alias: {
         "ENGINE": "django.db.backends.sqlite3",
         "NAME": os.environ.get("SITE_DATABASE", ":memory:"),
+        "OPTIONS": {"init_command": "PRAGMA synchronous=OFF"},
         # A file, so that threads have connections and transactions of their own.
         "TEST": {"NAME": f"{tempfile.gettempdir()}/cacheguard-{alias}-{os.getpid()}.sqlite3"},
     }

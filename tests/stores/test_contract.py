@@ -84,6 +84,7 @@ def outcome(store, name, *args):
     )
 
 
+@pytest.mark.slow
 @settings(seeded, max_examples=300)
 @given(st.lists(operations, min_size=8, max_size=20))
 def test_the_stores_agree(server, make_guard, history):
