@@ -7,11 +7,17 @@ from typing import Any
 
 from flask import Flask, after_this_request
 
-from cacheguard.adapter import CachedView, SharedQueries
+from cacheguard.adapter import CachedView, Declaration, SharedQueries
 
 from . import private
 
 _QUERIES = "cacheguard_queries"  # on the request's context
+
+
+def declaration_of(view: Any) -> Declaration | None:
+    """What @cached_view was given, if it is on this view or on its class's `get`."""
+    handler = getattr(getattr(view, "view_class", None), "get", None)
+    return getattr(view, "cacheguard_policy", None) or getattr(handler, "cacheguard_policy", None)
 
 
 def request_queries(app: Flask) -> SharedQueries | None:
@@ -20,9 +26,7 @@ def request_queries(app: Flask) -> SharedQueries | None:
     if context is None or context.app is not app:
         return None
     if _QUERIES not in vars(context) and (endpoint := context.request.endpoint):
-        view = app.view_functions.get(endpoint)
-        handler = getattr(getattr(view, "view_class", None), "get", None)
-        declaration = getattr(view, "cacheguard_policy", None) or getattr(handler, "cacheguard_policy", None)
+        declaration = declaration_of(app.view_functions.get(endpoint))
         _start(context, app.extensions["cacheguard"].pages.routed_view(endpoint, declaration))
     return vars(context).get(_QUERIES)
 
@@ -50,5 +54,5 @@ def _label(queries: SharedQueries, response: Any) -> Any:
 
 def _start(context: Any, view: CachedView | None) -> SharedQueries | None:
     pages, request = context.app.extensions["cacheguard"].pages, context.request
-    vars(context)[_QUERIES] = queries = pages.queries(view, request.environ, request.view_args or {}) if view else None
+    vars(context)[_QUERIES] = queries = pages.queries(view, request.environ, request.view_args or {})
     return queries

@@ -13,7 +13,7 @@ from cacheguard.adapter import SYNC, Declaration, PolicyFields, PolicySpec, Site
 from . import private
 from .host import current_site
 from .inner import InnerVisit
-from .queries import sharing_queries
+from .queries import declaration_of, sharing_queries
 from .visit import FlaskVisit
 
 View = TypeVar("View", bound=Callable[..., Any])
@@ -82,8 +82,7 @@ def cache_named_views(app: Flask, site: Site) -> None:
         if context.request.routing_exception or context.request.method not in ("GET", "HEAD"):
             return original()
         view = app.view_functions[context.request.endpoint or ""]
-        handler = getattr(getattr(view, "view_class", None), "get", None)
-        if hasattr(view, "cacheguard_policy") or hasattr(handler, "cacheguard_policy"):
+        if declaration_of(view):
             return original()
         return _serve(context, FlaskVisit, view, (), context.request.view_args or {})
 

@@ -156,17 +156,18 @@ def _purge(parts: Parts, options: dict[str, Any], console: Console) -> int:
     for name in options["views"]:
         if not parts.pages.named(name):
             raise settings.unknown("view", name, parts.engine.host.view_names())
+    incomplete = "Redis cannot be reached, so the purge is not complete. Run it again."
     if options["all"]:
         try:
             parts.pages.purge_queries()
             run(parts.engine.writer.drop_loaded_matching(SYNC, *parts.engine.own_keys()))
         except StoreDown:
-            raise Unavailable("Redis cannot be reached, so the purge is not complete. Run it again.") from None
+            raise Unavailable(incomplete) from None
     parts.pages.purge(options["urls"], options["views"])
     run(parts.engine.invalidate_tags(SYNC, options["tags"]))
     run(parts.engine.writer.invalidate(SYNC, list(map(parts.engine.full_key, options["keys"]))))
     if isinstance(parts.engine.store, RedisStore) and parts.engine.store.backlog.active:
-        raise Unavailable("Redis cannot be reached, so the purge is not complete. Run it again.")
+        raise Unavailable(incomplete)
     names = [name for kind in ("urls", "views", "tags", "keys") for name in options[kind]]
     _say(console, f"Purged {'every page and loaded value' if options['all'] else ', '.join(names)}.")
     return 0

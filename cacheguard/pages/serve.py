@@ -88,7 +88,9 @@ class Pages:
         return [f"VIEWS matches no view: {settings.unknown('view', glob, names)}" for glob in unmatched]
 
     def purge(self, urls: Iterable[str] = (), views: Iterable[str] = ()) -> None:
-        paths, names = list(map(_path_of, urls)), {name for glob in views for name in self.named(glob) or [glob]}
+        paths, names = list(map(_path_of, urls)), set[str]()
+        for name in views:  # only a glob is worth a walk through all of the site's routes
+            names.update(({*name} & {*"*?{"} and self.named(name)) or [name])
         if paths or names:
             self.purge_queries()
         run(self._engine.invalidate_tags(SYNC, paths, "path"))

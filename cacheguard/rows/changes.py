@@ -147,5 +147,5 @@ class Observation:
         keys = self._table.keys
         names = [keys[name].name if name in keys else self._columns.names[name] for name in columns]
         pins = [(keys[name], values) for name, values in where.items()]
-        rows = self._database.select(self._statement.name, pins, names, lock) if columns else None
-        return {} if rows is None else {name: [row[index] for row in rows] for index, name in enumerate(columns)}
+        found = self._database.select(self._statement.name, pins, names, lock) if columns else None
+        return {} if found is None else dict(zip(columns, found, strict=True))

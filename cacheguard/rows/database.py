@@ -152,15 +152,15 @@ class Database(ABC):
 
     def select(
         self, table: str, where: Sequence[tuple[Key, Sequence[Any]]], columns: Sequence[str], lock: str = ""
-    ) -> list[Row] | None:
-        """Some columns of the rows that have these keys. None if they are too many, or cannot be read."""
+    ) -> list[list[Any]] | None:
+        """Each column's values in the rows that have these keys. None if they are too many, or cannot be read."""
         params: list[object] = []
         conditions = []
         for key, given in where:
             if key.texts(given) is None or len(values := set(given) - {None}) > MAX_ROWS:
                 return None
             if not values:
-                return []
+                return [[] for _ in columns]
             conditions.append(f'cg."{key.name}" IN ({", ".join(self._literal(key, each, params) for each in values)})')
         names = ['"{}"'.format(name.replace('"', '""')) for name in columns]
         rest = f"FROM {table} cg WHERE {' AND '.join(conditions) or '1 = 1'}"
@@ -173,7 +173,8 @@ class Database(ABC):
             sql = f"SELECT found.* FROM (SELECT {nulls}) dropped, LATERAL ({sql}) found"
         with self._forgiving():
             rows = self.query(sql, params)
-            return rows if len(rows) <= MAX_ROWS else None
+            if len(rows) <= MAX_ROWS:
+                return [[row[index] for row in rows] for index in range(len(columns))]
         return None
 
     def lock_for_writing(self, table: str) -> None:

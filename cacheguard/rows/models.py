@@ -167,5 +167,5 @@ def _values(
     table = catalog.tables.get(table_name(field.table))
     if keys is None or not table or not table.primary:
         return None
-    rows = database.select(field.table, [(table.keys[table.primary], keys)], [field.column])
-    return None if rows is None else [value for (value,) in rows]
+    found = database.select(field.table, [(table.keys[table.primary], keys)], [field.column])
+    return None if found is None else found[0]

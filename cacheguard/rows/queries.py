@@ -97,8 +97,8 @@ class Lookups:
             self._catalog.tables[table].keys,
             list({step.joined for step in self._steps if step.table == table}),
         )
-        rows = self._database.select(written, [(keys[pinned], values)], [keys[name].name for name in joined])
-        return None if rows is None else {name: [row[index] for row in rows] for index, name in enumerate(joined)}
+        found = self._database.select(written, [(keys[pinned], values)], [keys[name].name for name in joined])
+        return None if found is None else dict(zip(joined, found, strict=True))
 
 
 def _usable(table: str, choices: Iterable[Choice], catalog: Catalog) -> list[Choice]:

@@ -12,7 +12,18 @@ from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.runtime.process import PerProcess, at_exit
 from cacheguard.runtime.semaphore import Semaphore
 from cacheguard.runtime.threads import Ticker, log
-from cacheguard.stores.keys import DEPENDENTS, LEASE, META, OURS, STAMP, companion_suffix, is_companion, owner, route_of
+from cacheguard.stores.keys import (
+    DEPENDENTS,
+    LEASE,
+    META,
+    OURS,
+    STAMP,
+    companion_suffix,
+    dependents_key,
+    is_companion,
+    owner,
+    route_of,
+)
 from cacheguard.stores.marks import EVERYTHING, ROWS, notice_key, split, stamp_key
 from cacheguard.stores.redis import scripts
 from cacheguard.stores.redis.client.connection import Command
@@ -110,7 +121,7 @@ class Backlog(PerProcess):
     def _sent(self, keys: Mapping[str, _Queued], everything: int = 0) -> None:
         """What was queued again meanwhile stays."""
         for key in keys:
-            self._router.forget(watched_key(key), DEPENDENTS + companion_suffix(key))
+            self._router.forget(watched_key(key), dependents_key(key))
         with self._lock:
             for key, queued in keys.items():
                 if key in self.keys and self.keys[key] == queued:
