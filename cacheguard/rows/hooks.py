@@ -5,40 +5,68 @@ condition or sets a role. Such a hook may act for some requests only, so it is j
 shared.
 """
 
+import contextlib
 import dis
 import functools
 import inspect
 import itertools
+import sys
 from collections.abc import Callable
-from types import CodeType
-from typing import Any
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any, cast
 
 from cacheguard.runtime.threads import log
 
 _MONITORS = ("sentry_sdk.", "opentelemetry.", "ddtrace.", "newrelic.", "google.cloud.sqlcommenter.", "cacheguard_")
 _RUNS_SQL = {"execute", "executemany", "exec_driver_sql"}
+_verdicts: dict[object, bool] = {}
 _BUILDS_A_CALL = ("PUSH_NULL", "PRECALL", "BUILD_LIST", "LIST_", "BUILD_MAP", "DICT_MERGE", "CALL_INTRINSIC")
 
 
 def only_watches(hook: Any, is_harmless: Callable[[CodeType, int], bool] | None = None) -> bool:
     """It must run no SQL of its own. `is_harmless` takes its code, and the index of its first argument."""
-    function, first = hook, 0
+    function, first, owners = hook, 0, []
     while not inspect.isfunction(function) and first < 10:
         if isinstance(function, functools.partial):
             first, function = first + len(function.args), function.func
         else:
+            owners.append(getattr(function, "__self__", function))
             function, first = getattr(function, "__func__", type(function).__call__), first + 1
-    return inspect.isfunction(function) and _judge(function.__code__, function.__module__, first, is_harmless)
+    if not inspect.isfunction(function):
+        return False
+    if (verdict := _verdicts.get(key := (function.__code__, first, is_harmless))) is None:
+        verdict = str(function.__module__).startswith(_MONITORS) or (
+            not _runs_sql(function, owners) and (is_harmless is None or is_harmless(function.__code__, first))
+        )
+        if len(_verdicts) > 256:
+            _verdicts.clear()
+        _verdicts[key] = verdict
+        if not verdict:
+            name = f"{function.__module__}.{function.__qualname__}"
+            log.warning("Queries are not shared while %s is installed, since it may change them.", name)
+    return verdict
 
 
-@functools.lru_cache(256)
-def _judge(code: CodeType, module: str, first: int, is_harmless: Callable[[CodeType, int], bool] | None) -> bool:
-    if str(module).startswith(_MONITORS):
-        return True
-    if _RUNS_SQL.isdisjoint(code.co_names) and (is_harmless is None or is_harmless(code, first)):
-        return True
-    log.warning("Queries are not shared while %s.%s is installed, since it may change them.", module, code.co_qualname)
+def _runs_sql(hook: Any, owners: list[Any]) -> bool:
+    """Itself, or through the functions and methods that it names."""
+    functions = [hook]
+    for function in functions:
+        names = function.__code__.co_names
+        if not _RUNS_SQL.isdisjoint(names):
+            return True
+        reached = [*owners, *map(function.__globals__.get, names), *map(_contents, function.__closure__ or ())]
+        reached += [inspect.getattr_static(each, name, None) for each in reached for name in names]
+        for each in reached:
+            each = cast(Any, each).__func__ if type(each) in (MethodType, staticmethod, classmethod) else each
+            if type(each) is FunctionType and each not in functions and len(functions) < 200:
+                functions += [] if str(each.__module__).partition(".")[0] in sys.stdlib_module_names else [each]
     return False
+
+
+def _contents(cell: CellType) -> object:
+    with contextlib.suppress(ValueError):  # it is empty
+        return cell.cell_contents
+    return None
 
 
 def passes_arguments_on(code: CodeType, first: int) -> bool:

@@ -86,7 +86,22 @@ def reassigns(execute, sql, params, many, context):
     return execute(sql, params, many, context)
 
 
+def set_role(context):
+    context["cursor"].cursor.execute("SELECT 1")
+
+
+class Roles:
+    def __call__(self, execute, sql, params, many, context):
+        self.enter(context)
+        return execute(sql, params, many, context)
+
+    def enter(self, context):
+        set_role(context)
+
+
 WRAPPERS = {
+    "runs SQL in a helper": (lambda run, *given: set_role(given[3]) or run(*given), False),
+    "runs SQL in a method": (Roles(), False),
     "an object": (Timer(), True),
     "a method": (Timer().__call__, True),
     "a partial": (functools.partial(lambda seen, run, *given: seen.append(given) or run(*given), []), True),
