@@ -189,9 +189,9 @@ class ClusterSet(contextlib.ExitStack):
 class Twemproxy(Process):
     def __init__(self, *backends):
         port, self.directory = free_port(), tempfile.mkdtemp(prefix="cacheguard-test-")
-        servers = ", ".join(f"'127.0.0.1:{backend.port}:1'" for backend in backends)
-        lines = [f"listen: 127.0.0.1:{port}", "redis: true", 'hash_tag: "{}"', "servers:"]
-        lines += [f"  - {server}" for server in servers.replace("'", "").split(", ")]
+        lines = [f"listen: 127.0.0.1:{port}", "redis: true", 'hash_tag: "{}"', "hash: md5", "servers:"]
+        # A server's name decides which keys it gets. Without one, its random port would.
+        lines += [f"  - 127.0.0.1:{backend.port}:1 server{number}" for number, backend in enumerate(backends)]
         Path(self.directory, "proxy.yml").write_text("pool:\n" + "".join(f"  {line}\n" for line in lines))
         super().__init__([program("nutcracker"), "-c", "proxy.yml", "-a", "127.0.0.1", "-s", free_port()], port)
         self.url = f"redis://127.0.0.1:{port}"
