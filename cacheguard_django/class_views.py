@@ -1,6 +1,6 @@
 """Caches a class-based view at its handler, so that the checks in `dispatch` still run for every request.
 
-REST framework views always take this way. Others take it for scope "user", where a hit must not skip a permission.
+REST framework views always take this way, as do those with a `dispatch` or a decorator that may be a check.
 """
 
 import contextlib
@@ -10,10 +10,25 @@ from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any
 
-from cacheguard.adapter import IO, Declaration, Page, Recorder, key_text, watching
+from django.views import View
+
+from cacheguard import Unavailable
+from cacheguard.adapter import (
+    IO,
+    Declaration,
+    Page,
+    Recorder,
+    describe,
+    hands_result_on,
+    inside,
+    is_harmless,
+    layers_of,
+    refusal_page,
+    watching,
+)
 
 from . import private
-from .visit import DjangoVisit, is_cache, is_the_sites, layers_of
+from .visit import DjangoVisit, is_cache
 
 _REST_ATTRIBUTES = frozenset({
     "parsers", "authenticators", "negotiator", "parser_context", "accepted_renderer", "accepted_media_type", "version",
@@ -21,8 +36,15 @@ _REST_ATTRIBUTES = frozenset({
 })  # fmt: skip
 
 
-def is_rest_framework(cls: type) -> bool:
-    return hasattr(cls, "perform_content_negotiation")
+@functools.lru_cache(4096)
+def may_check(cls: Any) -> bool:
+    """Whether more than its handler runs for a GET."""
+    has_dispatch = any(inspect.unwrap(each) is not View.dispatch or inside(each) for each in _dispatches(cls))
+    return has_dispatch or any(inside(getattr(cls, name, None)) for name in ("get", "head"))
+
+
+def _dispatches(cls: type) -> list[Any]:
+    return [vars(base)["dispatch"] for base in cls.__mro__ if "dispatch" in vars(base)]
 
 
 def policy_of(view: Any) -> Declaration | None:
@@ -61,25 +83,29 @@ class HandlerVisit(DjangoVisit):
             if name not in private.VIEW_OWN and not inspect.isroutine(value)
             if name not in given or given[name] is not value
         }
-        return f"{super().context()} {type(self._instance)} {key_text(left)}"
+        return f"{super().context()} {type(self._instance)} {describe(left, self.watched_ids())}"
 
-    async def obstacle(self, io: IO, scope: str) -> str | None:
+    def obstacle(self) -> str | None:
         handler = getattr(self._instance, self.method.lower(), None)
         if not self.is_dispatch and not policy_of(handler):
             return "is called by a handler that may still change it"
-        return await super().obstacle(io, scope)
+        return super().obstacle()
+
+    def _is_routed(self) -> bool:
+        return self.is_named or bool(policy_of(getattr(self._own.get("resolver_match"), "func", None)))
+
+    def _outside(self) -> list[Any]:
+        """With the class's `dispatch`, and the decorators on its handler."""
+        handler = list(layers_of(getattr(self._instance, self.method.lower(), None)))[:-1]
+        dispatches = (layer for each in _dispatches(type(self._instance)) for layer in layers_of(each))
+        inner = () if self.is_dispatch else (*dispatches, *takewhile(lambda layer: not is_cache(layer), handler))
+        return [*super()._outside(), *inner]
 
     def _may_still_change(self) -> bool:
-        """A `dispatch` of the site's own gets the response after its handler, and may edit its context or data."""
-        dispatches = (vars(base)["dispatch"] for base in type(self._instance).__mro__ if "dispatch" in vars(base))
-        own = any(not inspect.unwrap(each).__module__.startswith(("django.", "rest_framework.")) for each in dispatches)
-        return (own and not self.is_dispatch) or self._has_decorated_handler() or super()._may_still_change()
+        def hands_on(layer: Any) -> bool:
+            return hands_result_on(layer, "" if hasattr(layer, "__wrapped__") else "dispatch")
 
-    def _has_decorated_handler(self) -> bool:
-        """Whether a decorator on the handler stands outside the cache."""
-        handler = getattr(self._instance, self.method.lower(), None)
-        layers = list(layers_of(getattr(handler, "__func__", handler)))
-        return any(map(is_cache, layers)) and any(map(is_the_sites, takewhile(lambda each: not is_cache(each), layers)))
+        return not all(is_harmless(layer) or hands_on(layer) for layer in self._outside())
 
 
 class RestVisit(HandlerVisit):
@@ -88,32 +114,35 @@ class RestVisit(HandlerVisit):
         super().__init__(
             instance, private.django_request(request), lambda _, *a, **k: handler(request, *a, **k), args, kwargs
         )
-        self._view.func = handler  # type: ignore[attr-defined]  # for the search for inner decorators
 
     def context(self) -> str:
         rest = self._rest
         left = {name: value for name, value in vars(rest).items() if name not in _REST_ATTRIBUTES and name[0] != "_"}
-        return f"{super().context()} {rest.accepted_media_type} {rest.version} {key_text(left)}"
+        return f"{super().context()} {rest.accepted_media_type} {rest.version} {describe(left, self.watched_ids())}"
 
-    def is_identified(self) -> bool:
-        return self._rest.auth is not None or super().is_identified()
+    def watched_ids(self) -> set[int]:
+        return {id(self._rest), *super().watched_ids()}
 
-    async def obstacle(self, io: IO, scope: str) -> str | None:
-        if self._rest.auth is not None and (scope != "user" or self._user() is None):
+    def obstacle(self) -> str | None:
+        if self._rest.auth is not None and self.policy.scope == "user" and self._user() is None:
             return "has credentials"
         if type(self._instance).finalize_response.__module__ != "rest_framework.views":
             return "has a finalize_response that may still change it"
-        if scope == "user" and self.arguments and any(map(_checks_objects, self._instance.get_permissions())):
+        if (
+            self.policy.scope == "user"
+            and self.arguments
+            and any(map(_checks_objects, self._instance.get_permissions()))
+        ):
             return "has object permissions"
-        return await super().obstacle(io, scope)
+        return super().obstacle()
 
-    def value(self, name: str) -> str:
-        return key_text(self._rest.auth) if name == "auth" else super().value(name)
+    def other_value(self, name: str) -> str:
+        return describe(self._rest.auth) if name == "auth" else super().other_value(name)
 
     @contextlib.contextmanager
-    def _watch(self, recorder: Recorder) -> Iterator[None]:
-        noted = {"user": (lambda: recorder.note("user"),), "auth": (lambda: recorder.note("auth"),)}
-        with super()._watch(recorder), watching(self._rest, lambda name: None, noted):
+    def watch(self, recorder: Recorder) -> Iterator[None]:
+        noted = {name: functools.partial(recorder.noting, name) for name in ("user", "auth")}
+        with super().watch(recorder), watching(self._rest, bool, bool, (), noted):
             yield
 
     async def _finish(self, io: IO, response: Any) -> Any:
@@ -121,7 +150,16 @@ class RestVisit(HandlerVisit):
             response.accepted_renderer = self._rest.accepted_renderer
             response.accepted_media_type = self._rest.accepted_media_type
             response.renderer_context = self._instance.get_renderer_context()
-        return response.render()
+        return await super()._finish(io, response)
+
+    def refuse(self, error: Unavailable, status: str) -> Any:
+        from rest_framework.exceptions import APIException
+
+        page = refusal_page(error)
+        self._instance.headers.update([*page.headers[1:], ("Cache-Status", status)])
+        refusal = APIException(page.body.decode().strip(), "unavailable")
+        refusal.status_code = page.status
+        raise refusal from error
 
     def _not_found(self, error: Any) -> str:
         from rest_framework.exceptions import NotFound

@@ -40,7 +40,7 @@ class CacheGuardMiddleware:
 
     def _wrap(self, view: Any) -> Any:
         """ATOMIC_REQUESTS goes inside the cache, or a hit would need the database."""
-        if hasattr(view, "cacheguard_rewrap"):
+        if is_cache(view):
             return view.cacheguard_rewrap[1](self._make_atomic)
         return wrap(self._make_atomic(view))
 

@@ -1,4 +1,4 @@
-"""Every private name that we use, and every patch that we make, of Django, REST framework and django-redis.
+"""Every private name that we use, and every patch that we make, of Django and of the packages beside it.
 
 A new release of one of them can break what is here, and nothing else in this package.
 """
@@ -7,11 +7,12 @@ import asyncio
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, cast
 
-from asgiref.sync import SyncToAsync
+from asgiref.sync import SyncToAsync, iscoroutinefunction
 from django.core.exceptions import EmptyResultSet, ImproperlyConfigured
 from django.core.handlers.base import BaseHandler
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -21,6 +22,7 @@ from django.db.models.sql.compiler import SQLCompiler
 from django.db.models.sql.constants import MULTI, SINGLE
 from django.db.transaction import Atomic, get_connection
 from django.http import HttpResponse
+from django.middleware import csrf
 from django.utils import timezone
 from django.utils.functional import LazyObject, SimpleLazyObject, empty
 from django.utils.translation import trans_real
@@ -28,7 +30,17 @@ from django_redis.cache import RedisCache
 from django_redis.compressors.identity import IdentityCompressor
 from django_redis.serializers.pickle import PickleSerializer
 
-from cacheguard.adapter import DESCRIBERS, Answer, BufferedCursor, Call, Page, from_database, key_text
+from cacheguard.adapter import (
+    DESCRIBERS,
+    Answer,
+    BufferedCursor,
+    Call,
+    Page,
+    from_database,
+    key_text,
+    own_dict,
+    swap_class,
+)
 
 # Requests and responses
 
@@ -36,7 +48,8 @@ from cacheguard.adapter import DESCRIBERS, Answer, BufferedCursor, Call, Page, f
 KNOWN_ATTRIBUTES = frozenset({
     "path", "path_info", "script_name", "method", "resolver_match", "GET", "POST", "FILES", "_post", "_files", "_body",
     "_stream", "_read_started", "_upload_handlers", "_encoding", "_cached_user", "_acached_user", "cacheguard_pending",
-    "csrf_processing_done", "_dont_enforce_csrf_checks", "_cache_update_cache", "current_app",
+    "csrf_processing_done", "_dont_enforce_csrf_checks", "_cache_update_cache", "current_app", "META", "environ",
+    "headers", "COOKIES", "session", "_current_scheme_host", "_ninja_csrf_exempt",
 })  # fmt: skip
 # What Django's and REST framework's own responses hold. A hit needs none of it.
 RESPONSE_OWN = frozenset({
@@ -48,8 +61,7 @@ VIEW_OWN = frozenset({
     "args", "kwargs", "request", "headers", "format_kwarg", "action", "action_map", "_negotiator", "_paginator",
 })  # fmt: skip
 MESSAGES, QUEUED_MESSAGES, PERMISSIONS_CACHE = "_messages", "_queued_messages", "_perm_cache"
-AUTH_DECORATORS, AUTH_TEST = "django.contrib.auth.decorators", "test_func"  # a variable in their closures
-METHOD_DECORATORS = "decorators"  # a variable in method_decorator's closure
+IN_CACHE_PAGE = "request:_cache_update_cache"
 
 
 def raw_host(request: Any) -> str:
@@ -74,13 +86,37 @@ def to_response(page: Page, status: str = "", age: str = "") -> HttpResponse:
     return response
 
 
-def is_from_session(user: Any) -> bool:
+def is_from_session(user: Any, if_none: bool = False) -> bool:
     """Whether this is AuthenticationMiddleware's lazy user, who is a guest if there is no session."""
-    return type(user) is SimpleLazyObject and vars(user)["_setupfunc"].__module__ == "django.contrib.auth.middleware"
+    if user is None or not issubclass(type(user), SimpleLazyObject):
+        return if_none
+    return own_dict(user)["_setupfunc"].__module__ == "django.contrib.auth.middleware"
 
 
 def is_evaluated(lazy: object) -> bool:
     return getattr(lazy, "_wrapped", None) is not empty
+
+
+def reporting(lazy: Any, on_use: Callable[[], object]) -> Any:
+    """Make a lazy object report each use of it."""
+    if "cacheguard_on_use" not in own_dict(lazy):
+        swap_class(lazy, _reporting_class(cast(Any, type(lazy))))
+    own_dict(lazy)["cacheguard_on_use"] = on_use
+    return lazy
+
+
+def stop_reporting(lazy: Any) -> None:
+    if own_dict(lazy).pop("cacheguard_on_use", None):
+        swap_class(lazy, type(lazy).__base__ or object)
+
+
+@functools.cache
+def _reporting_class(original: type) -> type:
+    def wrapped(self: Any) -> object:
+        own_dict(self).get("cacheguard_on_use", bool)()
+        return own_dict(self)["_wrapped"]
+
+    return type(original.__name__, (original,), {"_wrapped": property(wrapped)})
 
 
 def unwrapped(thing: Any) -> Any:
@@ -112,27 +148,90 @@ def intercept_views(get_response: Callable[..., object], intercept: Callable[[An
     return original
 
 
-def during_requests(variable: ContextVar[Any], value_for: Callable[[Any], object]) -> None:
+def during_requests(variable: ContextVar[Any], begin: Callable[[Any, Any], Any], end: Callable[[Any], object]) -> None:
     """No middleware of ours is sure to be the outermost, and under ASGI the signals come in another context."""
     sync, awaited = BaseHandler.get_response, BaseHandler.get_response_async
 
     @functools.wraps(sync)
     def get_response(handler: Any, request: Any) -> object:
-        outer = variable.set(value_for(request))
+        outer = variable.set(value := begin(request, handler))
         try:
             return sync(handler, request)
         finally:
             variable.reset(outer)
+            end(value)
 
     @functools.wraps(awaited)
     async def get_response_async(handler: Any, request: Any) -> object:
-        outer = variable.set(value_for(request))
+        outer = variable.set(value := begin(request, handler))
         try:
             return await awaited(handler, request)
         finally:
             variable.reset(outer)
+            end(value)
 
     BaseHandler.get_response, BaseHandler.get_response_async = get_response, get_response_async
+
+
+def when_routed(on_match: Callable[[Any], None]) -> None:
+    original = BaseHandler.resolve_request
+
+    @functools.wraps(original)
+    def resolve_request(handler: Any, request: Any) -> object:
+        on_match(match := original(handler, request))
+        return match
+
+    BaseHandler.resolve_request = resolve_request
+
+
+def template_hooks(handler: Any, is_finished: Callable[[object], bool]) -> list[Any]:
+    """Each `process_template_response`. From now on the handler leaves them out for a response that is finished."""
+
+    def once(hook: Any) -> Any:
+        def sync_hook(request: object, response: object) -> object:
+            return response if is_finished(response) else hook(request, response)
+
+        async def async_hook(request: object, response: object) -> object:
+            return response if is_finished(response) else await hook(request, response)
+
+        wrapper: Any = async_hook if iscoroutinefunction(hook) else sync_hook
+        wrapper.__self__, wrapper.cacheguard_hook = hook.__self__, hook
+        return wrapper
+
+    hooks = handler._template_response_middleware
+    hooks[:] = [hook if hasattr(hook, "cacheguard_hook") else once(hook) for hook in hooks]
+    return [hook.cacheguard_hook for hook in hooks]
+
+
+def watch_csrf_tokens(on_token: Callable[[str], None]) -> None:
+    """`get_token` is imported by name everywhere, but masks each token anew through this."""
+    original = csrf._mask_cipher_secret
+
+    @functools.wraps(original)
+    def mask(secret: str) -> str:
+        on_token(token := original(secret))
+        return token
+
+    csrf._mask_cipher_secret = mask
+
+
+def ninja_path(view: Any) -> Any:
+    """The PathView behind a view function of django-ninja's."""
+    path = inspect.getclosurevars(view).nonlocals.get("self") if inspect.isfunction(view) else None
+    return path if hasattr(path, "operations") else None
+
+
+def run_ninja_checks(operation: Any, request: Any) -> Any:
+    return operation._run_checks(request)
+
+
+def handle_in_ninja(kind: type[Exception], answer: Callable[[Any, Any, Any], object]) -> None:
+    """Unless the site has a handler for it."""
+
+    @_patches(sys.modules["ninja.main"].NinjaAPI, "on_exception")
+    def on_exception(original: Any, patched: str, api: Any, request: Any, error: Exception) -> object:
+        is_ours = isinstance(error, kind) and not {kind, type(error)} & api._exception_handlers.keys()
+        return (answer if is_ours else original)(api, request, error)
 
 
 def hook_dispatch(cls: Any, wrap_handlers: Callable[[Any, Any], None]) -> None:

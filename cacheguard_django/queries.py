@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import Any
 
 from django.conf import settings
@@ -10,22 +9,10 @@ from django.urls import Resolver404, resolve
 
 from cacheguard.adapter import CachedView, SharedQueries
 
-from . import private
 from .class_views import policy_of
+from .served import Served
+from .served import served as _served
 from .shared import default_site
-
-
-class _Served:
-    """A request, all the way through the middleware."""
-
-    queries: SharedQueries | None = None
-    match: object = False  # the resolver's, when `queries` was chosen
-
-    def __init__(self, request: Any) -> None:
-        self.request, self.environ = request, request.META
-
-
-_served: ContextVar[_Served | None] = ContextVar("cacheguard.served", default=None)
 
 
 def request_queries() -> SharedQueries | None:
@@ -50,7 +37,7 @@ def _resolve(path: str) -> Any:
 @contextlib.contextmanager
 def sharing_queries(view: CachedView, request: Any, arguments: Any) -> Iterator[SharedQueries | None]:
     """Around a view with a live policy, which the route may not have shown. A test may also call it directly."""
-    served = outer if (outer := _served.get()) and outer.request is request else _Served(request)
+    served = outer if (outer := _served.get()) and outer.request is request else Served(request)
     served.match = request.resolver_match
     served.queries = default_site().pages.queries(view, served.environ, arguments, served.queries)
     before = _served.set(served)
@@ -71,6 +58,3 @@ def label(response: Any, queries: SharedQueries) -> None:
     queries.in_view = not getattr(response, "is_rendered", True)  # the middleware answers a late render's refusal
     if queries.in_view:
         response.add_post_render_callback(lambda rendered: label(rendered, queries))
-
-
-private.during_requests(_served, _Served)

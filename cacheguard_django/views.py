@@ -1,22 +1,42 @@
 """`@cached_view`, and the wrapper that it shares with the middleware."""
 
 import functools
+import sys
+import types
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
 
 from asgiref.sync import iscoroutinefunction
+from django.conf import settings
 
-from cacheguard.adapter import ASYNC, IO, SYNC, CachedView, Declaration, PolicyFields, PolicySpec, run, view_identity
+from cacheguard.adapter import (
+    ASYNC,
+    IO,
+    SYNC,
+    CachedView,
+    Declaration,
+    PolicyFields,
+    PolicySpec,
+    beneath_checks,
+    inside,
+    is_harmless,
+    layers_of,
+    run,
+    view_identity,
+)
 
 from . import private
-from .class_views import handler_visit, instance_of, is_rest_framework
+from .class_views import handler_visit, instance_of, may_check, policy_of
+from .ninja import answer_refusals, around_operations
 from .orm import Models
 from .queries import label, sharing_queries
 from .scope import current_request
+from .served import Served, served
 from .shared import default_site, rules
-from .visit import DjangoVisit
+from .visit import DjangoVisit, is_cache
 
 View = TypeVar("View", bound=Callable[..., Any])
+_BY_NAME = Declaration(None, {})
 
 
 @overload
@@ -31,6 +51,7 @@ def cached_view(policy: Any = None, *, models: Models = (), **fields: Any) -> An
     It goes on a function, on the result of as_view(), on a view class, or on a class's `get`.
     """
     declaration = Declaration(None if callable(policy) else policy, fields, rules.declare(models))
+    _Routes.has_decorators = Served.caches_pages = True
 
     def decorate(target: Any) -> object:
         if not hasattr(target, "as_view"):
@@ -44,6 +65,12 @@ def cached_view(policy: Any = None, *, models: Models = (), **fields: Any) -> An
 
 def wrap(view: Any, declaration: Declaration | None = None) -> Any:
     """A view without a declaration gets its policy from VIEWS."""
+    if copy := beneath_checks(view, cache := functools.partial(wrap, declaration=declaration)) or around_operations(
+        view, cache
+    ):
+        copy.cacheguard_policy = declaration or _BY_NAME
+        return copy
+    within = inside(view)
     view_class, bound_to = getattr(view, "view_class", None) or getattr(view, "cls", None), instance_of(view)
     identity = view_identity(view) if declaration and bound_to is None else ""
 
@@ -60,8 +87,8 @@ def wrap(view: Any, declaration: Declaration | None = None) -> Any:
             return await io.result(view(*args, **kwargs))
         instance = args[0] if is_method else bound_to
         dispatches = instance is not None and view.__name__ == "dispatch"
-        cls = type(instance) if dispatches else view_class
-        if cls and (cached.policy.scope == "user" or is_rest_framework(cls)):
+        cls: Any = type(instance) if dispatches else view_class
+        if cls and (cached.policy.scope == "user" or may_check(cls)):
             if dispatches:
                 _wrap_handlers(instance, cached)
             else:
@@ -73,12 +100,11 @@ def wrap(view: Any, declaration: Declaration | None = None) -> Any:
         visit: DjangoVisit
         if instance is None:
             visit = DjangoVisit(request, view, args[1:], kwargs)
-            visit.is_outermost = declaration is None
         else:
             handler = functools.partial(view, instance) if is_method else view
             visit = handler_visit(instance, request, handler, args[1 + is_method :], kwargs)
             visit.is_dispatch = dispatches
-        visit.identity = identity
+        visit.identity, visit.inside, visit.is_named = identity, within, declaration is None
         return await _serve(io, cached, visit)
 
     def sync_view(*args: object, **kwargs: object) -> object:
@@ -88,7 +114,7 @@ def wrap(view: Any, declaration: Declaration | None = None) -> Any:
         return await serve(ASYNC, args, kwargs)
 
     wrapper: Any = functools.wraps(view)(async_view if iscoroutinefunction(view) else sync_view)
-    wrapper.cacheguard_policy = declaration or Declaration(None, {})
+    wrapper.cacheguard_policy = declaration or _BY_NAME
     # Outer decorators copy attributes, so this one names the function that it belongs to.
     wrapper.cacheguard_rewrap = (wrapper, lambda decorate: wrap(decorate(view), declaration))
     return wrapper
@@ -110,17 +136,73 @@ async def _serve(io: IO, cached: CachedView, visit: DjangoVisit) -> Any:
 
 def _wrap_handlers(instance: Any, cached: CachedView) -> None:
     for method in ("get", "head"):
-        if hasattr(instance, method):
-            setattr(instance, method, _wrap_handler(instance, getattr(instance, method), cached))
+        if handler := getattr(instance, method, None):
+            if getattr(handler, "__self__", None) is instance:
+                setattr(instance, method, types.MethodType(_cached_method(handler.__func__, cached), instance))
+            else:
+                setattr(instance, method, types.MethodType(_wrap_method(_as_method(handler), cached), instance))
 
 
-def _wrap_handler(instance: Any, handler: Callable[..., Any], cached: CachedView) -> Callable[..., Any]:
-    def sync_handler(request: Any, *args: object, **kwargs: object) -> object:
-        return run(_serve(SYNC, cached, handler_visit(instance, request, handler, args, kwargs)))
+def _as_method(handler: Callable[..., Any]) -> Any:
+    return functools.wraps(handler)(lambda instance, *args, **kwargs: handler(*args, **kwargs))
 
-    async def async_handler(request: Any, *args: object, **kwargs: object) -> object:
-        return await _serve(ASYNC, cached, handler_visit(instance, request, handler, args, kwargs))
 
-    wrapper: Any = functools.wraps(handler)(async_handler if iscoroutinefunction(handler) else sync_handler)
-    wrapper.cacheguard_policy = cached
+@functools.lru_cache(4096)
+def _cached_method(method: Any, cached: CachedView) -> Any:
+    if copy := beneath_checks(method, functools.partial(_wrap_method, cached=cached)):
+        copy.cacheguard_policy = cached
+    return copy or _wrap_method(method, cached)
+
+
+def _wrap_method(method: Any, cached: CachedView) -> Any:
+    within = inside(method)
+
+    def visit(instance: Any, request: Any, args: Any, kwargs: Any) -> DjangoVisit:
+        made = handler_visit(instance, request, functools.partial(method, instance), args, kwargs)
+        made.inside, made.is_named = within, True
+        return made
+
+    def sync_method(instance: Any, request: Any, *args: object, **kwargs: object) -> object:
+        return run(_serve(SYNC, cached, visit(instance, request, args, kwargs)))
+
+    async def async_method(instance: Any, request: Any, *args: object, **kwargs: object) -> object:
+        return await _serve(ASYNC, cached, visit(instance, request, args, kwargs))
+
+    wrapper: Any = functools.wraps(method)(async_method if iscoroutinefunction(method) else sync_method)
+    wrapper.cacheguard_policy, wrapper.cacheguard_rewrap = cached, (wrapper, None)
     return wrapper
+
+
+class _Routes:
+    has_decorators = False
+
+
+def _on_routed(match: Any) -> None:
+    """What runs between here and the cache is watched as middleware is. A view that has no cache runs unwatched."""
+    if (whole := served.get()) is None:
+        return
+    if "ninja.main" in sys.modules:
+        answer_refusals()
+    try:
+        declaration, is_bare = _route(match.func)
+    except TypeError:  # a view object that has no hash
+        declaration, is_bare = _route.__wrapped__(match.func)
+    if is_bare and whole.early is None and Served.caches_pages:
+        return
+    is_configured = bool(getattr(settings, "CACHEGUARD", None))  # without it, the site may be on another backend
+    Served.caches_pages = is_configured or _Routes.has_decorators
+    if not declaration and not (is_configured and default_site().pages.routed_view(match.view_name, None)):
+        whole.stop_watching()
+    elif not is_bare:
+        whole.watch()
+
+
+@functools.lru_cache(4096)
+def _route(view: Any) -> tuple[Declaration | None, bool]:
+    """Its policy, and whether nothing but Django's own code would run outside a cache on it."""
+    cls, layers = getattr(view, "view_class", None) or getattr(view, "cls", None), list(layers_of(view))
+    is_function = not cls and private.ninja_path(layers[-1]) is None
+    return policy_of(view), is_function and all(is_cache(layer) or is_harmless(layer) for layer in layers[:-1])
+
+
+private.when_routed(_on_routed)

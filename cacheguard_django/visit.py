@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
@@ -10,43 +11,54 @@ from asgiref.sync import async_to_sync, iscoroutinefunction, sync_to_async
 from django.conf import settings
 from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOperation
 from django.http import Http404, HttpResponse, QueryDict
-from django.http.request import HttpHeaders
+from django.middleware.csrf import CsrfViewMiddleware, get_token
+from django.template.loader import render_to_string
 from django.utils.functional import LazyObject, SimpleLazyObject
-from django.utils.module_loading import import_string
 from django.utils.translation import get_language
 
 from cacheguard.adapter import (
+    CSRF,
     IO,
+    Block,
     Headers,
     Page,
     Recorder,
     Rendered,
     Visit,
     Watched,
-    attribute_text,
+    describe,
     fingerprint,
+    hands_result_on,
+    is_harmless,
+    keeps_parameter,
     key_text,
-    watching,
+    layers_of,
+    own_dict,
+    rendering,
+    uncached,
 )
 
 from . import private
 from .host import current_locale
+from .served import has_other_middleware, middleware, served, watch_inputs
 
-_HARMLESS_DECORATORS = (private.AUTH_DECORATORS, "django.views.decorators.", "django.utils.", "contextlib")
-_DERIVED_FROM_HEADERS = ("accepted_types", "accepted_types_by_precedence")
+_NOTHING = QueryDict()
 
 
 class DjangoVisit(Visit):
-    is_outermost = False  # the middleware has put the cache around the routed view and all its decorators
     is_at_handler = False
     is_dispatch = False  # the cache is around the whole of a class's `dispatch`, not around one handler
+    is_named = False  # by VIEWS, so the middleware has put the cache into the routed view
 
     def __init__(self, request: Any, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._served = whole = served.get()
+        if whole and whole.early:
+            self.early = whole.early.stop()
         self.request, self._view, self._args, self.arguments = request, view, args, kwargs
         self.environ = meta = request.META
         self.method, self.path, self.query = request.method, request.path, meta.get("QUERY_STRING", "")
         self.scheme, self.host = request.scheme, private.raw_host(request)
-        self._own = vars(request)  # reading through this is not seen by the watch
+        self._own = own_dict(request)  # reading through this is not seen by the watch
 
     def context(self) -> str:
         text, match = current_locale(), self._own.get("resolver_match")
@@ -60,96 +72,83 @@ class DjangoVisit(Visit):
     def language(self) -> str | None:
         return get_language()
 
-    def is_identified(self) -> bool:
-        has_cookie = "HTTP_COOKIE" in self.environ and settings.SESSION_COOKIE_NAME in self.request.COOKIES
-        return has_cookie or self._has_session() or self._user() is not None
-
     def _has_session(self) -> bool:
-        return getattr(self._own.get("session"), "session_key", None) is not None
+        session = self._own.get("session")
+        return session is not None and (session.session_key is not None or session.modified)
 
     def _user(self) -> Any:
         """The authenticated user, or None."""
         user = self._own.get("user")
-        if user is None or (private.is_from_session(user) and not self._has_session()):
+        if user is None or (not self._has_session() and private.is_from_session(user)):
             return None
-        return user if getattr(user, "is_authenticated", True) else None
+        return private.unwrapped(user) if getattr(user, "is_authenticated", True) else None
 
-    async def user(self, io: IO) -> str | None:
-        def describe() -> str | None:
-            user = self._user()
-            return None if user is None else fingerprint(private.unwrapped(user))
+    def is_authenticated(self) -> bool:
+        return self._own.get("auth") is not None or self._user() is not None
 
-        return await sync_to_async(describe)() if io.is_async and self._has_session() else describe()
+    def session_names_a_user(self) -> bool:
+        return self._has_session() and super().session_names_a_user()
 
-    async def obstacle(self, io: IO, scope: str) -> str | None:
-        if scope != "user":
-            return None
-        passes = await sync_to_async(self._passes_checks)() if io.is_async else self._passes_checks()
-        return None if passes else "fails a check inside the cache"
+    def user(self) -> str | None:
+        if (key := self._own.get("auth")) is not None and not self.is_at_handler:  # ninja's, which may be the user
+            return describe(key)
+        return None if (user := self._user()) is None else fingerprint(user)
 
-    def _inner_decorators(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        """The module and the closure of each wrapper between us and the view."""
-        view: Any = getattr(self._view, "func", self._view)
-        while hasattr(view, "__wrapped__"):
-            if code := getattr(view, "__code__", None):
-                yield view.__globals__["__name__"], dict(zip(code.co_freevars, view.__closure__ or (), strict=True))
-            elif not isinstance(view, functools.partial):
-                yield type(view).__module__, {}
-            view = view.__wrapped__
+    def obstacle(self) -> str | None:
+        if self.early is None and self._own.get("resolver_match") and has_other_middleware():
+            return "began before its view was imported"
+        return None
 
-    def has_inner_decorator(self) -> bool:
-        # method_decorator's wrapper, which holds "decorators", hides what it applies.
-        return any(
-            not module.startswith(_HARMLESS_DECORATORS) or private.METHOD_DECORATORS in closure
-            for module, closure in self._inner_decorators()
-        )
+    async def blocking(self, io: IO, function: Callable[..., Any], *args: Any, surely: bool = False) -> Any:
+        if io.is_async and (surely or self._has_session() or not private.is_from_session(self._own.get("user"), True)):
+            return await sync_to_async(function)(*args)
+        return function(*args)
 
-    def _passes_checks(self) -> bool:
-        """A hit would skip login_required and its kin, so their tests are run from here."""
-        for module, closure in self._inner_decorators():
-            if module == private.AUTH_DECORATORS and private.AUTH_TEST in closure:
-                test = closure[private.AUTH_TEST].cell_contents
-                if not (async_to_sync(test) if iscoroutinefunction(test) else test)(self.request.user):
-                    return False
-        return True
-
-    def value(self, name: str) -> str:
-        kind, _, part = name.partition(":")
-        if kind == "env":
-            return key_text(self.environ.get(part))
-        if kind == "request":
-            return attribute_text(self.request, part)
-        if kind == "cookie":
-            return repr(self._cookies().get(part))
+    def mapping(self, kind: str) -> Any:
         if kind == "session":
-            session = self._own.get("session")
-            if session is None or not (self._has_session() or session.modified):
-                return ""
-            return f"{session.session_key} {key_text(dict(session.items()))}"
-        if kind == "messages":
+            return self._own["session"] if self._has_session() else _NOTHING
+        name = "GET" if kind == "query" else "COOKIES"
+        if name in self._own:
+            return self._own[name]
+        return getattr(self.request, name) if self.query or kind == "cookie" else _NOTHING
+
+    def holders(self) -> Mapping[str, Any]:
+        return {"request": self.request}
+
+    def watched_ids(self) -> set[int]:
+        return {id(self.request), *map(id, self._lazy_attributes().values())}
+
+    def _lazy_attributes(self) -> dict[str, Any]:
+        return {name: thing for name, thing in self._own.items() if issubclass(type(thing), LazyObject)}
+
+    def other_value(self, name: str) -> str:
+        if name == "messages":
             return str(len(self._own.get(private.MESSAGES, ())))
-        user = self._user()
-        if user is None:
+        if (user := self._user()) is None:
             return "anonymous"
-        return (
-            repr(sorted(user.get_all_permissions())) if kind == "permissions" else fingerprint(private.unwrapped(user))
-        )
+        return repr(sorted(user.get_all_permissions())) if name == "permissions" else fingerprint(user)
 
-    def _cookies(self) -> Any:
-        return self._own["COOKIES"] if "COOKIES" in self._own else self.request.COOKIES
+    def is_nonce(self, name: str, value: Any) -> bool:
+        return ("nonce" in name and issubclass(type(value), LazyObject)) or super().is_nonce(name, value)
 
-    async def values(self, io: IO, names: tuple[str, ...]) -> list[str]:
-        if io.is_async and self._has_session():  # the session and the permissions are in the database
-            return await sync_to_async(lambda: [self.value(name) for name in names])()
-        return [self.value(name) for name in names]
+    def made_nonce(self, nonce: Any) -> str | None:
+        return str(nonce) if private.is_evaluated(nonce) else None
+
+    def csrf_token(self) -> str:
+        return get_token(self.request)
+
+    def render_block(self, block: Block) -> str:
+        return render_to_string(block.template, dict(block.values), self.request)
 
     async def call_view(self, io: IO) -> Any:
         return await io.result(self._view(self.request, *self._args, **self.arguments))
 
-    async def render(self, io: IO, recorder: Recorder, query: str) -> Rendered:
-        if io.is_async and self._has_session():  # reads are noted from the loop, where no query may run
-            await sync_to_async(lambda: (self.value("session"), self.value("messages"), self._user()))()
-        with self._query(query), self._watch(recorder):
+    async def render(self, io: IO, recorder: Recorder) -> Rendered:
+        self.is_routed = self._is_routed()
+        if io.is_async:  # reads are noted from the loop, where no query may run
+            await self.blocking(io, lambda: (self.value("session"), self.value("messages"), self._user()))
+        recorder.locale = current_locale()
+        with self.watch(recorder):
             try:
                 response = await self.call_view(io)
                 if not getattr(response, "is_rendered", True):
@@ -162,26 +161,58 @@ class DjangoVisit(Visit):
                     raise
                 return Rendered(404, (), str(error).encode(errors="replace"), kind)
         self.response = response
+        if current_locale() != recorder.locale:  # LocaleMiddleware would put it into Content-Language
+            recorder.refuse("leaves another language or time zone active")
         if not isinstance(response, HttpResponse) or not getattr(response, "is_rendered", True):
             return Rendered(getattr(response, "status_code", 500), (), b"" if recorder.refusal else None)
-        if response.cookies:
-            recorder.refuse("sets a cookie")
         attributes = {name: value for name, value in vars(response).items() if name not in private.RESPONSE_OWN}
-        return Rendered(response.status_code, list(response.items()), response.content, attributes=attributes)
+        return Rendered(
+            response.status_code, self._headers(response, recorder), response.content, attributes=attributes
+        )
+
+    def _headers(self, response: Any, recorder: Recorder) -> Headers:
+        """`csrf_protect` inside the cache sets the cookie, and Vary. On a hit the middleware does."""
+        if not response.cookies:
+            return list(response.items())
+        has_middleware = any(isinstance(each, type) and issubclass(each, CsrfViewMiddleware) for each in middleware())
+        if [*response.cookies] != [settings.CSRF_COOKIE_NAME] or not has_middleware or not recorder.gaps.tokens:
+            recorder.refuse("sets a cookie")
+        recorder.vary += response.get("Vary", "").replace(" ", "").split(",")
+        others = ", ".join(each for each in recorder.vary if each != "Cookie")
+        return [(name, others if name.lower() == "vary" else value) for name, value in response.items()]
+
+    def _route(self) -> list[Any]:
+        return list(layers_of(getattr(self._own.get("resolver_match"), "func", None)))
+
+    def _is_routed(self) -> bool:
+        return self.is_named or any(hasattr(layer, "cacheguard_policy") for layer in self._route())
+
+    def _outside(self) -> list[Any]:
+        """The functions between the URL and the cache, which get the response next."""
+        within = [] if self.is_at_handler else list(layers_of(self._view))
+        return list(
+            takewhile(lambda layer: layer not in within and (self.is_at_handler or not is_cache(layer)), self._route())
+        )
 
     def _may_still_change(self) -> bool:
-        return _template_middleware(tuple(settings.MIDDLEWARE)) or self._has_outer_decorator()
+        return not all(is_harmless(layer) or hands_result_on(layer) for layer in self._outside())
 
-    def _has_outer_decorator(self) -> bool:
-        """Whether code of the site's own stands between the URL and the cache, and so gets the response next."""
-        view = getattr(self._own.get("resolver_match"), "func", None)
-        if view is None or self.is_outermost:
-            return False
-        outside = takewhile(lambda layer: self.is_at_handler or not is_cache(layer), layers_of(view))
-        return any(map(is_the_sites, outside))
+    def later_code(self) -> Iterable[Any]:
+        return [*middleware(), *self._outside()]
 
     async def _finish(self, io: IO, response: Any) -> Any:
-        return await sync_to_async(response.render)() if io.is_async else response.render()
+        """As Django would after the view, so that what the middleware adds is watched too."""
+        whole = self._served
+        for hook in private.template_hooks(whole.handler, _is_finished) if whole and whole.handler else ():
+            if iscoroutinefunction(hook) and not io.is_async:
+                hook = async_to_sync(hook)
+            elif io.is_async and not iscoroutinefunction(hook):
+                hook = sync_to_async(hook)
+            response = await io.result(hook(self.request, response))
+        response = await sync_to_async(response.render)() if io.is_async else response.render()
+        if whole:
+            whole.finished = response
+        return response
 
     def _not_found(self, error: Exception) -> str:
         return "404" if type(error) is Http404 else ""
@@ -190,95 +221,76 @@ class DjangoVisit(Visit):
         return isinstance(error, Http404 | PermissionDenied | BadRequest | SuspiciousOperation)
 
     @contextlib.contextmanager
-    def _query(self, query: str) -> Iterator[None]:
-        """The view must not see the parameters that the key ignores."""
-        if query == self.query:
-            yield
-            return
-        given, self.environ["QUERY_STRING"], self.request.GET = self.request.GET, query, QueryDict(query)  # type: ignore[index]
+    def trimmed(self) -> Iterator[None]:
+        environ: Any = self.environ
+        given, parameters = environ.get("QUERY_STRING", ""), self.request.GET
+        environ["QUERY_STRING"], self.request.GET = self.query, parameters.copy()
+        for name in [name for name in parameters if not keeps_parameter(name, self.policy.vary)]:
+            del self.request.GET[name]
         try:
             yield
         finally:
-            self.environ["QUERY_STRING"], self.request.GET = self.query, given  # type: ignore[index]
+            environ["QUERY_STRING"], self.request.GET = given, parameters
 
     @contextlib.contextmanager
-    def _watch(self, recorder: Recorder) -> Iterator[None]:
+    def watch(self, recorder: Recorder) -> Iterator[None]:
         request, own = self.request, self._own
-        covered = {(settings.SECURE_PROXY_SSL_HEADER or ("",))[0]}
-        covered |= {"HTTP_X_FORWARDED_HOST"} if settings.USE_X_FORWARDED_HOST else set()
-        covered |= {"HTTP_X_FORWARDED_PORT"} if settings.USE_X_FORWARDED_PORT else set()
+        lazy = {name: thing for name, thing in self._lazy_attributes().items() if not self.is_nonce(name, thing)}
+        user, session, messages = own.get("user"), own.get("session"), own.get(private.MESSAGES)
+        was_modified, queued = getattr(session, "modified", False), len(getattr(messages, private.QUEUED_MESSAGES, ()))
+        secret, had_asked = self.environ.get("CSRF_COOKIE"), self.environ.get("CSRF_COOKIE_NEEDS_UPDATE")
 
-        def written(name: str) -> None:
-            if name == "CSRF_COOKIE_NEEDS_UPDATE":
-                recorder.refuse("uses a CSRF token")
-
-        def on_use(name: str, thing: Any) -> Any:
-            def use() -> Any:
-                recorder.note(name)
-                if name != "messages":
-                    recorder.vary.append("Cookie")
-                return private.unwrapped(thing)
-
-            return SimpleLazyObject(use)  # context processors fetch these for every template, used or not
+        def noted_on_use(name: str) -> Callable[[Any], Any]:
+            """Context processors fetch these for every template, used or not."""
+            return lambda thing: private.reporting(
+                SimpleLazyObject(lambda: thing), functools.partial(recorder.note, name)
+            )
 
         async def auser() -> Any:
-            user = substitutes["user"]
+            recorder.note("user")
             return await sync_to_async(private.unwrapped)(user) if self._has_session() else private.unwrapped(user)
 
-        meta = recorder.environ(self.environ, covered, written)
-        substitutes: dict[str, Any] = {
-            "META": meta,
-            "environ": meta,
-            "headers": recorder.headers(HttpHeaders(self.environ), covered),
-            "COOKIES": recorder.cookies(request.COOKIES),
-            "content_type": (lambda: recorder.note("env:CONTENT_TYPE"),),
-            "content_params": (lambda: recorder.note("env:CONTENT_TYPE"),),
+        def refuse_scope(key: object) -> None:
+            if key != "scheme":
+                recorder.note("ASGI scope")
+
+        replacers: dict[str, Callable[[Any], Any]] = {
+            **dict.fromkeys(("content_type", "content_params"), functools.partial(recorder.noting, "env:CONTENT_TYPE")),
+            "scope": lambda scope: Watched(scope, refuse_scope, bool),
+            private.MESSAGES: noted_on_use("messages"),
         }
-        for attribute, name in (("user", "user"), ("session", "session"), (private.MESSAGES, "messages")):
-            if attribute in own:
-                substitutes[attribute] = on_use(name, own[attribute])
-        if "auser" in own and "user" in own:
-            substitutes["auser"] = auser
-        if "scope" in own:
-            refuse = functools.partial(recorder.refuse, "reads the ASGI scope")
-            substitutes["scope"] = Watched(own["scope"], lambda key: key == "scheme" or refuse(), refuse)
-        lazy = {name for name, thing in own.items() if isinstance(thing, LazyObject)} - substitutes.keys()
-        fetched: set[str] = set()
-        for name in _DERIVED_FROM_HEADERS:
-            own.pop(name, None)
-        session, messages = own.get("session"), own.get(private.MESSAGES)
-        was_modified, queued = getattr(session, "modified", False), len(getattr(messages, private.QUEUED_MESSAGES, ()))
-
-        def on_read(name: str) -> None:
-            if name in lazy:
-                fetched.add(name)
-            elif name in own or "nonce" not in name:
-                recorder.note_attribute("request", name)
-
-        if session is not None:
-            session.modified = False
-        try:
-            with watching(request, on_read, substitutes, private.KNOWN_ATTRIBUTES) as set_by_view:
-                yield
-        finally:
+        if user is not None:
+            replacers["auser"] = lambda _: auser
+            if "user" not in lazy:
+                replacers["user"] = noted_on_use("user")
+        with contextlib.ExitStack() as undo:
+            undo.callback(watch_inputs(request, recorder).stop)
+            for name, thing in lazy.items():  # in place, since middleware may have handed it on
+                private.reporting(
+                    thing, functools.partial(recorder.note, "user" if name == "user" else f"request:{name}")
+                )
+                undo.callback(private.stop_reporting, thing)
+            undo.enter_context(recorder.attributes_of(
+                request, "request", private.KNOWN_ATTRIBUTES, replacers, dict.fromkeys(lazy), self.watched_ids()
+            ))  # fmt: skip
             if session is not None:
-                if session.modified:
-                    recorder.refuse("changes the session")
-                session.modified |= was_modified
-            for name in fetched:
-                if private.is_evaluated(own.get(name)):
-                    recorder.note_attribute("request", name)
-            if any("nonce" in name for name in set_by_view):
-                recorder.refuse("uses a CSP nonce")
-            if set_by_view & {"user", "session"}:
-                recorder.refuse("replaces the user or the session")
-            if (
-                recorder.values.get("messages", "0") != "0"
-                or len(getattr(messages, private.QUEUED_MESSAGES, ())) != queued
-            ):
-                recorder.refuse("shows or adds messages")
-            if "user" in recorder.values and hasattr(self._user(), private.PERMISSIONS_CACHE):
-                recorder.note("permissions")
+                session.modified = False
+            try:
+                yield
+            finally:
+                if session is not None:
+                    if session.modified:
+                        recorder.refuse("changes the session")
+                    session.modified |= was_modified
+        if own.get("user") is not user or own.get("session") is not session:
+            recorder.refuse("replaces the user or the session")
+        if recorder.values.get("messages", "0") != "0" or len(getattr(messages, private.QUEUED_MESSAGES, ())) != queued:
+            recorder.refuse("shows or adds messages")
+        if "user" in recorder.values and hasattr(self._user(), private.PERMISSIONS_CACHE):
+            recorder.count("permissions")
+        asked = self.environ.get("CSRF_COOKIE_NEEDS_UPDATE") and not had_asked
+        if (asked and not recorder.gaps.tokens) or secret not in (None, self.environ.get("CSRF_COOKIE")):
+            recorder.refuse("changes or hides a CSRF token")
 
     def respond(self, page: Page, status: str, age: str = "") -> Any:
         if page.raised:
@@ -286,32 +298,49 @@ class DjangoVisit(Visit):
             raise Http404(page.body.decode()) if page.body else Http404()
         return private.to_response(page, status, age)
 
+    def refuse(self, error: Any, status: str) -> Any:
+        if (operation := getattr(self._view, "cacheguard_operation", None)) is not None:
+            return self.label(operation.api.on_exception(self.request, error), [("Cache-Status", status)])
+        return super().refuse(error, status)
+
     def label(self, response: Any, headers: Headers) -> Any:
-        if hasattr(response, "headers"):
-            for name, value in headers:
+        for name, value in headers if hasattr(response, "headers") else ():
+            if value:
                 response[name] = value
+            else:
+                del response[name]
         return response
+
+    def replace_body(self, body: bytes) -> None:
+        self.response.content = body
+        del self.response["Content-Length"]
 
     def fall_back(self, fallback: Any) -> Any:
         return fallback(self.request, *self._args, **self.arguments)
-
-
-def layers_of(view: Any) -> Iterator[Any]:
-    """A view's decorators from the outside in, and then the view."""
-    while view is not None:
-        yield view
-        view = getattr(view, "__wrapped__", None)
 
 
 def is_cache(layer: Any) -> bool:
     return getattr(layer, "cacheguard_rewrap", (None,))[0] is layer
 
 
-def is_the_sites(layer: Any) -> bool:
-    module = getattr(layer, "__globals__", {}).get("__name__", "")
-    return not module.startswith(("django.", "rest_framework.", "cacheguard_django.", "contextlib"))
+def _is_finished(response: object) -> bool:
+    return (whole := served.get()) is not None and whole.finished is response
 
 
-@functools.cache
-def _template_middleware(paths: tuple[str, ...]) -> bool:
-    return any(hasattr(import_string(path), "process_template_response") for path in paths)
+def uncached_block(template: str, values: Mapping[str, Any], request: Any = None) -> str:
+    whole, recorder = served.get(), rendering.get()
+    request = request or (whole and whole.request)
+    # A hit renders the block in the request's own language, and `cache_page` inside the cache would keep the marker.
+    can_wait = bool(recorder and recorder.locale == current_locale() and private.IN_CACHE_PAGE not in recorder.written)
+    return uncached(template, values, lambda block: render_to_string(template, dict(values), request), can_wait)
+
+
+def _note_token(token: str) -> None:
+    if recorder := rendering.get():
+        recorder.gaps.tokens[token] = CSRF
+        if sys._getframe(3).f_globals["__name__"] == "django.views.decorators.csrf":  # ensure_csrf_cookie
+            recorder.gaps.optional.add(token)
+            recorder.gaps.unprinted.add(CSRF)
+
+
+private.watch_csrf_tokens(_note_token)

@@ -20,16 +20,15 @@ from cacheguard.adapter import (
     Site,
     commands,
     escape_glob,
-    refusal_page,
     run,
     settings,
 )
 
-from . import private
-from .fragments import CacheTag
+from .errors import answer
+from .fragments import CacheTag, UncachedTag
 from .host import FlaskHost, cached, current_site, functions, open_claims
 from .orm import Rows
-from .views import cache_named_views, cached_view
+from .views import cached_view, intercept
 
 T = TypeVar("T")
 _PREFIX = "CACHEGUARD_"
@@ -58,11 +57,11 @@ class CacheGuard:
         app.extensions["cacheguard"] = site
         rows.follow(site.guard)
         app.teardown_appcontext(lambda error: open_claims().end())
-        app.register_error_handler(Unavailable, lambda error: private.to_response(app, refusal_page(error)))
+        app.register_error_handler(Unavailable, lambda error: answer(app, error))
         app.jinja_env.add_extension(CacheTag)
+        app.jinja_env.add_extension(UncachedTag)
         app.cli.add_command(_command)
-        if site.names_views:
-            cache_named_views(app, site)
+        intercept(app, site)
 
     @property
     def guard(self) -> Guard:

@@ -1,15 +1,17 @@
-"""The Jinja tag: {% cache ttl_or_policy, "name", value, … %} … {% endcache %}."""
+"""The Jinja tags: {% cache ttl_or_policy, "name", value, … %} … {% endcache %}, and {% uncached %}."""
 
 from collections.abc import Callable
 from typing import Any
 
+from flask import render_template
 from jinja2 import nodes
 from jinja2.ext import Extension
 from jinja2.parser import Parser
 from markupsafe import Markup
 
-from cacheguard.adapter import digest, key_text
+from cacheguard.adapter import digest, jinja_extension, key_text, uncached
 
+from . import private
 from .host import current_site
 
 
@@ -36,3 +38,12 @@ class CacheTag(Extension):
         # A fragment is a closure over one request's template context, so it never renders in the background.
         fields: Any = {"background": False, **({"ttl": None} if policy is None else {})}
         return Markup(current_site().guard.get_or_load(key, lambda: str(caller()), policy, **fields))
+
+
+def _uncached(template: str, values: dict[str, Any]) -> str:
+    # A hit renders the block in the request's own language.
+    can_wait = not private.is_locale_forced()
+    return uncached(template, values, lambda block: render_template(template, **values), can_wait)
+
+
+UncachedTag = jinja_extension(_uncached)

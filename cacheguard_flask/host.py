@@ -1,7 +1,6 @@
 """What Flask does for the guard."""
 
 import contextlib
-import re
 import sys
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -19,8 +18,10 @@ from cacheguard.adapter import (
     OpenClaims,
     Site,
     WebHost,
+    describe,
     fingerprint,
     key_text,
+    names_a_user,
     note_context,
     reraise_interruption,
 )
@@ -29,7 +30,7 @@ from . import private
 
 alert = Namespace().signal("cacheguard-alert")  # sent with alert=cacheguard.Alert, by one worker of the fleet
 
-_NAMES_A_USER = re.compile(r"_?((user|account|customer|member|login)[_-]?(id|name|pk)?|uid|email)", re.I).fullmatch
+_OF_ONE_TOKEN = frozenset({"jti", "iat", "nbf", "exp", "csrf"})  # claims that say nothing of its user
 
 
 class FlaskHost(WebHost):
@@ -49,9 +50,11 @@ class FlaskHost(WebHost):
         return user if user is None else user.get_id() if hasattr(user, "get_id") else key_text(user)
 
     async def describe_user(self, io: IO) -> str | None:
-        user = current_user(self._app, vars(private.app_context().g))
+        user = current_user(self._app, globals_ := vars(private.app_context().g))
+        if claims := describe_token(globals_):
+            return claims
         # Unlike a page, a function is not watched for other credentials. So only a session that names a user will do.
-        if any(_NAMES_A_USER(name) and session[name] is not None for name in session):
+        if any(names_a_user(name) and session[name] is not None for name in session):
             return describe_user(user, session, request.environ)
         try:
             return None if user is None else fingerprint(user)
@@ -95,13 +98,24 @@ def current_user(app: Flask, globals_: Mapping[str, Any]) -> Any:
     return user if user is not None and getattr(user, "is_authenticated", True) else None
 
 
+def describe_token(globals_: Mapping[str, Any]) -> str | None:
+    """The user of a JSON web token that has been checked."""
+    if not (claims := globals_.get(private.JWT)):
+        return None
+    return describe([{name: claims[name] for name in claims.keys() - _OF_ONE_TOKEN}, globals_.get(private.JWT_USER)])
+
+
 def describe_user(user: object, session: Mapping[str, object], environ: Mapping[str, object]) -> str | None:
     if user is not None:
         with contextlib.suppress(TypeError):
             return fingerprint(user)
     # No user object: the session is all that tells visitors apart, and it vouches for no Authorization header.
     has_state = session.keys() - private.GUEST_SESSION
-    return repr(sorted(session.items())) if has_state and "HTTP_AUTHORIZATION" not in environ else None
+    return (
+        describe({name: session[name] for name in has_state})
+        if has_state and "HTTP_AUTHORIZATION" not in environ
+        else None
+    )
 
 
 def current_site() -> Site:

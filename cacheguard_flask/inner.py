@@ -13,7 +13,7 @@ from typing import Any
 
 from flask import after_this_request
 
-from cacheguard.adapter import IO, Headers, Page, Recorder, Rendered
+from cacheguard.adapter import Headers, Page, Recorder, Rendered
 
 from . import private
 from .visit import FlaskVisit
@@ -34,16 +34,6 @@ class InnerVisit(FlaskVisit):
 
     def _to_caller(self, returned: Any) -> Any:
         return returned
-
-    async def render(self, io: IO, recorder: Recorder, query: str) -> Rendered:
-        before = self._notes()
-        rendered = await super().render(io, recorder, query)
-        if self._notes() != before:  # as flask-smorest's decorators leave for each other. A hit would not
-            recorder.refuse("leaves data on g that a decorator outside the cache may need")
-        return rendered
-
-    def _notes(self) -> str:
-        return repr({name: value for name, value in self._globals.items() if type(value) is dict and value})
 
     def _describe(self, returned: Any, recorder: Recorder) -> Rendered:
         if isinstance(returned, self._app.response_class) and not returned.is_sequence:
@@ -93,13 +83,21 @@ class InnerVisit(FlaskVisit):
     def respond(self, page: Page, status: str, age: str = "") -> Any:
         if not page.returned:
             return super().respond(page, status, age)
-        self._body = page.body
+        self._body = None if page.gaps else page.body
         ours = [header for header in page.headers if header[0].lower() in ("etag", "vary", "cache-control")]
         return self.label(self._restore(page), [*ours, ("Cache-Status", status), *([("Age", age)] if age else [])])
 
     def label(self, response: Any, headers: Headers) -> Any:
         after_this_request(functools.partial(self._label_final, headers=headers))
         return response
+
+    def replace_body(self, body: bytes) -> None:
+        value, *rest = self.response if type(self.response) is tuple else [self.response]
+        if isinstance(value, str | bytes):
+            value = body if isinstance(value, bytes) else type(value)(body.decode())
+        else:
+            value.set_data(body)
+        self.response, self._body = (value, *rest) if rest else value, None
 
     def _label_final(self, response: Any, headers: Headers) -> Any:
         unchanged = response.is_sequence and response.get_data() == self._body
@@ -110,7 +108,9 @@ class InnerVisit(FlaskVisit):
             )
             seen[self._request.endpoint] = same and seen.get(self._request.endpoint, True)
         for name, value in headers:
-            if name.lower() == "vary":
+            if not value:
+                response.headers.remove(name)
+            elif name.lower() == "vary":
                 response.vary.update(map(str.strip, value.split(",")))
             elif name.lower() == "etag":
                 if unchanged:

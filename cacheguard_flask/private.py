@@ -1,4 +1,4 @@
-"""Every private name that we use, and every patch that we make, of Flask, Werkzeug, Flask-Login and Flask-Babel.
+"""Every private name that we use, and every patch that we make, of Flask, Werkzeug and the extensions beside them.
 
 A new release of one of them can break what is here, and nothing else in this package.
 """
@@ -10,6 +10,7 @@ from typing import Any
 
 from flask import Flask, Response
 from flask.globals import _cv_app, _cv_request
+from itsdangerous import URLSafeTimedSerializer
 
 from cacheguard.adapter import DESCRIBERS, Page, key_text
 
@@ -19,11 +20,14 @@ app_context, request_context = _cv_app.get, _cv_request.get  # what the proxies 
 KNOWN_ATTRIBUTES = frozenset({
     "method", "scheme", "server", "root_path", "path", "query_string", "shallow", "_cached_data", "url_rule",
     "view_args", "routing_exception", "parameter_storage_class", "dict_storage_class", "list_storage_class",
-    "user_agent_class", "trusted_hosts", "_max_content_length",
+    "user_agent_class", "trusted_hosts", "_max_content_length", "environ", "headers", "cookies", "args", "host",
+    "form", "files", "data", "stream", "_parsed_content_type", "_cached_json",
 })  # fmt: skip
-GUEST_SESSION = frozenset({"_permanent", "_fresh"})  # what Flask and Flask-Login leave in a guest's session
+GUEST_SESSION = frozenset({"_permanent", "_fresh", "csrf_token"})  # from Flask, Flask-Login and Flask-WTF
 RESPONSE_OWN = frozenset({"headers", "response", "direct_passthrough", "_status", "_status_code", "_on_close"})
-LOGIN_USER, BABEL = "_login_user", "_flask_babel"  # in `g`
+# In `g`: Flask-Login's user, Flask-Babel's choices, and Flask-JWT-Extended's claims and user.
+LOGIN_USER, BABEL, JWT, JWT_USER = "_login_user", "_flask_babel", "_jwt_extended_jwt", "_jwt_extended_jwt_user"
+CHOICES = {"locale": "babel_locale", "timezone": "babel_tzinfo"}  # in Flask-Babel's namespace
 
 
 def login_user() -> Any:
@@ -33,6 +37,22 @@ def login_user() -> Any:
 def session_of(context: Any) -> Any:
     """`context.session` would mark it as accessed."""
     return context._session
+
+
+def replace_session(context: Any, session: object) -> None:
+    context._session = session
+
+
+def csrf_signer(app: Flask) -> Any:
+    """Flask-WTF's."""
+    return URLSafeTimedSerializer(app.config.get("WTF_CSRF_SECRET_KEY", app.secret_key) or "", salt="wtf-csrf-token")
+
+
+def formats_error(app: Flask, error: Exception) -> bool:
+    """Whether the app has a handler for it, or an extension such as Flask-RESTX has taken over the handling."""
+    return "handle_user_exception" in vars(app) or bool(
+        app._find_error_handler(error, request_context().request.blueprints)
+    )
 
 
 def after_request_hooks(context: Any) -> int:
@@ -56,6 +76,15 @@ def intercept_dispatch(app: Flask, intercept: Callable[[Callable[[], Any]], obje
     app.dispatch_request = functools.partial(intercept, app.dispatch_request)  # type: ignore[method-assign,assignment]
 
 
+def intercept_requests(app: Flask, intercept: Callable[[Callable[[], Any]], object]) -> None:
+    """It runs around every hook, once the URL is matched."""
+    app.full_dispatch_request = functools.partial(intercept, app.full_dispatch_request)  # type: ignore[method-assign,assignment]
+
+
+def is_locale_forced() -> bool:
+    return (context := app_context(None)) is not None and hasattr(context.g.get(BABEL), "forced_babel_locale")
+
+
 def watch_locale(on_use: Callable[[], object]) -> None:
     """Everything in Flask-Babel that depends on the locale goes through one function."""
     babel: Any = sys.modules["flask_babel"]
@@ -72,4 +101,5 @@ def _lazy_text(text: Any) -> str:
     return key_text((text._func.__name__, domain, text._args, text._kwargs) if is_translation else str(text))
 
 
+DESCRIBERS["babel.core.Locale"] = str
 DESCRIBERS["flask_babel.speaklater.LazyString"] = _lazy_text

@@ -3,20 +3,39 @@
 import functools
 import logging
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Any, TypeVar, Unpack, overload
 
-from flask import Flask
+from flask import Flask, request_started
 from flask.views import MethodView
 
-from cacheguard.adapter import SYNC, Declaration, PolicyFields, PolicySpec, Site, run, view_identity
+from cacheguard import Unavailable
+from cacheguard.adapter import (
+    SYNC,
+    CachedView,
+    Declaration,
+    PolicyFields,
+    PolicySpec,
+    Site,
+    beneath_checks,
+    hands_result_on,
+    inside,
+    is_harmless,
+    layers_of,
+    run,
+    view_identity,
+)
 
 from . import private
+from .errors import refusal
 from .host import current_site
 from .inner import InnerVisit
+from .inputs import stop_watching, watch_early
 from .queries import declaration_of, sharing_queries
 from .visit import FlaskVisit
 
 View = TypeVar("View", bound=Callable[..., Any])
+_PENDING = "cacheguard_pending"  # on the request's context
 
 
 @overload
@@ -34,56 +53,151 @@ def cached_view(policy: Any = None, **fields: Any) -> Any:
         if isinstance(view, type):
             view.decorators = [decorate, *view.decorators]  # type: ignore[attr-defined]  # inside its other decorators
             return view
-        identity = view_identity(view)
+        return _wrap(view, declaration)
 
-        @functools.wraps(view)
-        def wrapper(*args: object, **kwargs: object) -> object:
-            context = private.request_context()
-            routed = context.app.view_functions.get(context.request.endpoint or "")
-            kind = FlaskVisit if wrapper is routed or _only_dispatches_to(routed, wrapper) else InnerVisit
-            return _serve(context, kind, view, args, kwargs, declaration, identity)
-
-        wrapper.cacheguard_policy = declaration  # type: ignore[attr-defined]
-        return wrapper
-
+    _Routes.has_decorators = True
     return decorate(policy) if callable(policy) else decorate
 
 
-def _serve(
-    context: Any, kind: type[FlaskVisit], view: Any, args: tuple[object, ...], kwargs: dict[str, Any],
-    declaration: Declaration | None = None, identity: str = "",
-) -> object:  # fmt: skip
-    pages = current_site().pages
-    if (cached := pages.view(context.request.endpoint or view.__qualname__, declaration)) is None:
-        return context.app.ensure_sync(view)(*args, **kwargs)
+class _Routes:
+    has_decorators = False
+
+
+def _wrap(view: Any, declaration: Declaration | None = None) -> Any:
+    """A view without a declaration gets its policy from VIEWS."""
+    if copy := beneath_checks(view, functools.partial(_wrap, declaration=declaration)):
+        copy.cacheguard_policy = declaration
+        return copy
+    identity, within = view_identity(view) if declaration else "", inside(view)
+
+    @functools.wraps(view)
+    def wrapper(*args: object, **kwargs: object) -> object:
+        context = private.request_context()
+        app, endpoint = context.app, context.request.endpoint
+        if (cached := current_site().pages.view(endpoint or view.__qualname__, declaration)) is None:
+            return app.ensure_sync(view)(*args, **kwargs)
+        routed = app.view_functions.get(endpoint or "")
+        is_routed, is_direct, cls = (
+            (True, True, None) if routed is wrapper and not hasattr(routed, "view_class") else _way_to(routed, wrapper)
+        )
+        if cls:
+            vars(context)[_PENDING] = cached
+            return app.ensure_sync(view)(*args, **kwargs)
+        visit = (FlaskVisit if is_direct else InnerVisit)(context, view, args, kwargs, identity)
+        visit.inside, visit.is_routed = within, is_routed
+        return _serve(context, cached, visit)
+
+    wrapper.cacheguard_policy = declaration  # type: ignore[attr-defined]
+    return wrapper
+
+
+def _serve(context: Any, cached: CachedView, visit: FlaskVisit) -> object:
+    pages = context.app.extensions["cacheguard"].pages
     if not cached.shares_queries:
-        return run(pages.serve(SYNC, cached, kind(context, view, args, kwargs, identity)))
+        return run(pages.serve(SYNC, cached, visit))
     with sharing_queries(context, cached):
-        return run(pages.serve(SYNC, cached, kind(context, view, args, kwargs, identity)))
+        return run(pages.serve(SYNC, cached, visit))
 
 
-def _only_dispatches_to(routed: Any, handler: object) -> bool:
-    """Whether the route is an undecorated MethodView with this as its `get`."""
-    view_class = getattr(routed, "view_class", None)
-    if view_class is None or hasattr(routed, "__wrapped__") or view_class.decorators:
-        return False
-    return view_class.dispatch_request is MethodView.dispatch_request and getattr(view_class, "get", None) is handler
+@functools.lru_cache(4096)
+def _way_to(routed: Any, cache: Any) -> tuple[bool, bool, type | None]:
+    """Whether the route leads to the cache; whether Flask gets its result untouched; a class to put it in instead."""
+    cls, view = getattr(routed, "view_class", None), cache.__wrapped__
+    layers = list(layers_of(routed))
+    if view in layers and cls and _has_checks(cls):
+        _hook_handlers(cls)
+        return True, False, cls
+    if view not in layers:  # it may be on the class's handler, around which Flask's own dispatch does nothing
+        if view not in (handler := list(layers_of(getattr(cls, "get", None)))):
+            return False, False, None
+        if cls and cls.dispatch_request is not MethodView.dispatch_request:
+            return True, False, None
+        layers = [*layers[:-1], *handler]
+    outside = takewhile(lambda layer: layer is not view and layer is not cache, layers)
+    return True, all(map(hands_result_on, outside)), None
 
 
-def cache_named_views(app: Flask, site: Site) -> None:
+def _has_checks(cls: Any) -> bool:
+    """Whether a MethodView runs more for a GET than its handler."""
+    has_own = hasattr(cls, "get") and not is_harmless(cls.dispatch_request)
+    return has_own or bool(getattr(cls, "method_decorators", None)) or inside(getattr(cls, "get", None)) != ""
+
+
+def _hook_handlers(cls: Any) -> None:
+    """Make a class cache beneath the checks on its handlers, for each request that carries a pending policy."""
+
+    def hook(method: Any) -> Any:
+        within = inside(method)
+
+        @functools.wraps(method)
+        def handler(*args: object, **kwargs: object) -> object:
+            context = private.request_context(None)
+            if not context or not (cached := vars(context).pop(_PENDING, None)):
+                return method(*args, **kwargs) if not context else context.app.ensure_sync(method)(*args, **kwargs)
+            visit = InnerVisit(context, method, args, kwargs, "")
+            visit.inside = within
+            return _serve(context, cached, visit)
+
+        return handler
+
+    if "cacheguard_hooked" not in vars(cls):
+        cls.cacheguard_hooked = True
+        for name in ("get", "head"):
+            if method := getattr(cls, name, None):
+                setattr(cls, name, beneath_checks(method, hook) or hook(method))
+
+
+def intercept(app: Flask, site: Site) -> None:
+    """Watch the hooks of each request, cache the views that VIEWS names, and answer refusals."""
+    named = functools.lru_cache(4096)(_wrap)
+
     @functools.cache
     def check_once() -> None:
         for message in site.pages.unmatched_rules():
             logging.getLogger("cacheguard").warning("CACHEGUARD_%s", message)
 
-    def dispatch(original: Callable[[], object]) -> object:
-        check_once()
+    def handle(original: Callable[[], object]) -> object:
         context = private.request_context()
-        if context.request.routing_exception or context.request.method not in ("GET", "HEAD"):
+        if not (site.names_views or _Routes.has_decorators) or not _runs_code_before_view(context):
             return original()
-        view = app.view_functions[context.request.endpoint or ""]
-        if declaration_of(view):
+        watch_early(context)
+        try:
             return original()
-        return _serve(context, FlaskVisit, view, (), context.request.view_args or {})
+        finally:
+            stop_watching(context)
 
+    def dispatch(original: Callable[[], object]) -> object:
+        context = private.request_context()
+        request = context.request
+        try:
+            if request.routing_exception or request.method not in ("GET", "HEAD"):
+                return original()
+            view = app.view_functions[request.endpoint or ""]
+            if site.names_views:
+                check_once()
+            if declaration_of(view):
+                return original()
+            if site.names_views and site.pages.view(request.endpoint or ""):
+                return app.ensure_sync(named(view))(**request.view_args or {})
+            stop_watching(context)
+            return original()
+        except Unavailable as error:
+            if "handle_user_exception" in vars(app) and isinstance(answer := refusal(app, error), Exception):
+                raise answer from error  # Flask-RESTX would make a 500 of it before Flask's handlers see it
+            raise
+
+    private.intercept_requests(app, handle)
     private.intercept_dispatch(app, dispatch)
+
+
+def _runs_code_before_view(context: Any) -> bool:
+    app, request = context.app, context.request
+    if request.method not in ("GET", "HEAD") or (view := app.view_functions.get(request.endpoint)) is None:
+        return False
+    has_hooks = any(app.before_request_funcs.values()) or any(app.url_value_preprocessors.values())
+    return has_hooks or request_started.has_receivers_for(app) or not _is_bare(view)
+
+
+@functools.lru_cache(4096)
+def _is_bare(view: Any) -> bool:
+    return not hasattr(view, "view_class") and all(map(is_harmless, list(layers_of(view))[:-1]))

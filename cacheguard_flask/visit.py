@@ -1,35 +1,37 @@
 """Tells the core what a Flask request holds, and what its view reads."""
 
 import contextlib
-import functools
-import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
-from flask import Request, after_this_request
+from flask import after_this_request, render_template
 from werkzeug.exceptions import HTTPException, NotFound
 from werkzeug.local import LocalProxy
-from werkzeug.utils import cached_property
 
+from cacheguard import Unavailable
 from cacheguard.adapter import (
     IO,
+    Block,
     Headers,
     Page,
     Recorder,
     Rendered,
     Visit,
-    attribute_text,
+    describe,
     fingerprint,
+    keeps_parameter,
     key_text,
-    watching,
+    layers_of,
+    own_dict,
 )
 
-from . import private
-from .host import current_user, describe_user
+from . import babel, private, wtf
+from .errors import refusal
+from .host import current_user, describe_token, describe_user
+from .inputs import stop_watching, watch_inputs
 
-_FROM_THE_URL = frozenset(
-    {"args", "base_url", "full_path", "host", "host_url", "root_url", "url", "url_root", "stream"}
-)
+_OF_THE_QUERY = ("url", "full_path", "values")  # cached properties of a request
 _USERS = ("user", private.LOGIN_USER)  # in `g`
 
 
@@ -37,64 +39,68 @@ class FlaskVisit(Visit):
     def __init__(
         self, context: Any, view: Callable[..., object], args: tuple[Any, ...], kwargs: dict[str, Any], identity: str
     ) -> None:
+        self.early = stop_watching(context)
         self._context, self._view, self._args, self.arguments, self.identity = context, view, args, kwargs, identity
         self._app, self._session = context.app, private.session_of(context)
         self._request = request = context.request
         self.environ, self.method, self.scheme = request.environ, request.method, request.scheme
-        self.host, self.path, self.query = (
-            request.host,
-            request.root_path + request.path,
-            request.query_string.decode("latin-1"),
-        )
-        self._own, self._globals = vars(request), vars(private.app_context().g)  # reads of these escape the watch
+        self.host, self.path = request.host, request.root_path + request.path
+        self.query, self._g = request.query_string.decode("latin-1"), private.app_context().g
+        self._own, self._globals = own_dict(request), own_dict(self._g)  # reads of these escape the watch
 
     def context(self) -> str:
+        chosen = babel.chosen(self._globals) if private.BABEL in self._globals else ""
         if not self._args and not self.arguments:
-            return ""
+            return chosen
         args = self._args
         if args and hasattr(args[0], "dispatch_request"):  # a MethodView's self: what counts is what was left on it
-            args = (vars(args[0]), *args[1:])
+            args = ({name: value for name, value in vars(args[0]).items() if name != "api"}, *args[1:])
         # Hooks and decorators can add to what the URL gave, and nothing tells which is which.
         defaults = getattr(self._request.url_rule, "defaults", None) or {}
         given = [(name, value) for name, value in self.arguments.items() if defaults.get(name, self) is not value]
-        return key_text((args, given))
+        return f"{chosen} {key_text((args, given))}"
 
-    def is_identified(self) -> bool:
-        return (
-            bool(self._session and self._session.keys() - private.GUEST_SESSION)
-            or current_user(self._app, self._globals) is not None
-        )
+    def is_authenticated(self) -> bool:
+        return bool(self._globals.get(private.JWT)) or current_user(self._app, self._globals) is not None
 
-    def has_inner_decorator(self) -> bool:
-        return hasattr(self._view, "__wrapped__")
+    def session_names_a_user(self) -> bool:
+        return bool(self._session) and super().session_names_a_user()
 
-    async def user(self, io: IO) -> str | None:
-        return describe_user(current_user(self._app, self._globals), self._session, self.environ)
+    def user(self) -> str | None:
+        user = describe_user(current_user(self._app, self._globals), self._session, self.environ)
+        return f"{user} {token}" if (token := describe_token(self._globals)) else user
 
-    async def obstacle(self, io: IO, scope: str) -> str | None:
+    def obstacle(self) -> str | None:
         if self._context.flashes:
             return "has flashed messages"
-        self._is_public = scope == "public"
         # Flask-Login reads the address and the browser while it finds the user. Those reads are not the view's.
         current_user(self._app, self._globals)
         return None
 
-    def value(self, name: str) -> str:
-        kind, _, part = name.partition(":")
-        if kind == "env":
-            return key_text(self.environ.get(part))
-        if kind == "cookie":
-            return repr(self._cookies().getlist(part))
+    def mapping(self, kind: str) -> Any:
         if kind == "session":
-            return key_text(dict(self._session))
-        if kind == "user":
-            return repr([fingerprint(self._globals.get(each)) for each in _USERS])
-        if part == private.BABEL:  # Flask-Babel's choices so far
-            return repr([str(getattr(self._globals.get(part), each, "")) for each in ("babel_locale", "babel_tzinfo")])
-        return attribute_text(private.app_context().g if kind == "g" else self._request, part)
+            return self._session
+        name = "args" if kind == "query" else "cookies"
+        return self._own[name] if name in self._own else getattr(self._request, name)
 
-    def _cookies(self) -> Any:
-        return self._own["cookies"] if "cookies" in self._own else self._request.cookies
+    def holders(self) -> Mapping[str, Any]:
+        return {"request": self._request, "g": self._g}
+
+    def other_value(self, name: str) -> str:
+        if name in private.CHOICES:
+            return babel.choice(name, self._globals)
+        if name == "auth":
+            return describe([self._globals.get(each) for each in (private.JWT, private.JWT_USER)])
+        return repr([fingerprint(self._globals.get(each)) for each in _USERS])
+
+    def csrf_token(self) -> str:
+        return wtf.token()
+
+    def holds_token(self, owner: str, name: str, tokens: Any) -> bool:
+        return name == wtf.field(self._app) or super().holds_token(owner, name, tokens)
+
+    def render_block(self, block: Block) -> str:
+        return render_template(block.template, **block.values)
 
     async def call_view(self, io: IO) -> Any:
         return self._to_caller(self._app.ensure_sync(self._view)(*self._args, **self.arguments))
@@ -102,8 +108,8 @@ class FlaskVisit(Visit):
     def _to_caller(self, returned: Any) -> Any:
         return self._app.make_response(returned)
 
-    async def render(self, io: IO, recorder: Recorder, query: str) -> Rendered:
-        with self._watch_session(recorder), self._watch_globals(recorder), self._watch_request(recorder, query):
+    async def render(self, io: IO, recorder: Recorder) -> Rendered:
+        with self.watch(recorder):
             try:
                 self.response = response = await self.call_view(io)
             except NotFound as error:
@@ -122,89 +128,76 @@ class FlaskVisit(Visit):
     def is_refusal(self, error: Exception) -> bool:
         return isinstance(error, HTTPException) and (error.code or 0) < 500
 
+    def later_code(self) -> Iterable[Any]:
+        hooks = self._app.after_request_funcs
+        after = [hook for name in (None, *self._request.blueprints) for hook in hooks.get(name, ())]
+        routed, within = self._app.view_functions.get(self._request.endpoint), list(layers_of(self._view))
+        handler = getattr(getattr(routed, "view_class", None), "get", None) if self._args else None
+        outside = (takewhile(lambda layer: layer not in within, layers_of(each)) for each in (routed, handler))
+        return [*after, *(layer for layers in outside for layer in layers)]
+
+    @contextlib.contextmanager
+    def trimmed(self) -> Iterator[None]:
+        own, environ = self._own, self._own["environ"]
+        given, query = (
+            {name: own[name] for name in ("query_string", *_OF_THE_QUERY) if name in own},
+            environ["QUERY_STRING"],
+        )
+        parameters = self._request.args
+        kept = [pair for pair in parameters.items(multi=True) if keeps_parameter(pair[0], self.policy.vary)]
+        for name in _OF_THE_QUERY:
+            own.pop(name, None)
+        own["args"], own["query_string"] = type(parameters)(kept), self.query.encode("latin-1")
+        environ["QUERY_STRING"] = self.query
+        try:
+            yield
+        finally:
+            own.update(given, args=parameters)
+            environ["QUERY_STRING"] = query
+
+    @contextlib.contextmanager
+    def watch(self, recorder: Recorder) -> Iterator[None]:
+        ids = self.watched_ids()
+        with (
+            self._watch_session(recorder),
+            babel.watching(recorder, self._globals),
+            contextlib.ExitStack() as undo,
+        ):
+            for stop in watch_inputs(self._context, recorder):
+                undo.callback(stop)
+            undo.enter_context(recorder.attributes_of(self._request, "request", private.KNOWN_ATTRIBUTES, {}, {}, ids))
+            undo.enter_context(self._watch_globals(recorder, ids))
+            yield
+
     @contextlib.contextmanager
     def _watch_session(self, recorder: Recorder) -> Iterator[None]:
-        session, context = self._session, self._context
-        accessed, modified, hooks = session.accessed, session.modified, private.after_request_hooks(context)
-        before = dict(session)
-        session.accessed = session.modified = False
-        by_id = {"sid": (lambda: recorder.refuse("reads the session id"),)}  # of a server-side session
+        session, context, field = self._session, self._context, wtf.field(self._app)
+        accessed, hooks, before = session.accessed, private.after_request_hooks(context), dict(session)
+        session.accessed = False
         try:
-            with watching(session, lambda name: None, by_id) if hasattr(session, "sid") else contextlib.nullcontext():
-                yield
+            yield
         finally:
             if session.accessed:
-                recorder.note("session")
                 recorder.vary.append("Cookie")
-            if session.modified or dict(session) != before:
+            was_written = any(name.startswith("session:") for name in recorder.written)
+            if was_written or {**session, field: None} != {**before, field: None}:
                 recorder.refuse("changes the session")
             if private.after_request_hooks(context) > hooks:
                 recorder.refuse("uses after_this_request")
             session.accessed |= accessed
-            session.modified |= modified
 
-    @contextlib.contextmanager
-    def _watch_globals(self, recorder: Recorder) -> Iterator[None]:
+    def _watch_globals(self, recorder: Recorder, ids: set[int]) -> contextlib.AbstractContextManager[None]:
         """`g` carries what before_request hooks made of the request, such as a user found by an API key."""
-        target, before = private.app_context().g, set(self._globals)
-
-        def on_read(name: str) -> None:
-            if name == private.LOGIN_USER and name in substitutes:
-                return
-            if name in _USERS:
-                recorder.note("user")
-            elif name in before or name not in self._globals:  # not what the view put there itself
-                recorder.note_attribute("g", name)
-
-        def keyed(method: Any) -> Any:
-            def read(name: str, *args: Any, **kwargs: Any) -> Any:
-                recorder.note("user") if name in _USERS else on_read(name)
-                return method(name, *args, **kwargs)
-
-            return read
-
-        substitutes = {name: keyed(getattr(target, name)) for name in ("get", "pop", "setdefault")}
-        if self._is_public and private.LOGIN_USER in before:
+        renamed = {**dict.fromkeys(_USERS, "user"), private.JWT: "auth", private.JWT_USER: "auth"}
+        replacers: dict[str, Callable[[Any], Any]] = wtf.replacers(self._app, recorder, self._globals)
+        if self.policy.scope == "public" and private.LOGIN_USER in self._globals:
             # Flask-Login fetches the user for every template. Only a use of it should keep a public page out.
-            def use() -> Any:
-                recorder.note("user")
-                return self._globals[private.LOGIN_USER]
-
-            substitutes[private.LOGIN_USER] = LocalProxy(use)
-        try:
-            with watching(target, on_read, substitutes):
-                yield
-        finally:
-            for name in self._globals.keys() - before:
-                if "csrf" in name or "nonce" in name:
-                    recorder.refuse("uses a CSRF token or a CSP nonce")
-
-    @contextlib.contextmanager
-    def _watch_request(self, recorder: Recorder, query: str) -> Iterator[None]:
-        request, own, environ = self._request, self._own, self._own["environ"]
-        substitutes = {
-            "environ": recorder.environ(environ),
-            "headers": recorder.headers(request.headers),
-            "cookies": recorder.cookies(request.cookies),
-        }
-        # What was parsed earlier must be parsed again, under watch. The view must not see ignored parameters either.
-        trimmed = query != self.query
-        derived = _cached_properties(request.__class__) - {"cookies", "stream"} - (set() if trimmed else _FROM_THE_URL)
-        earlier = {name: own.pop(name) for name in derived & own.keys()}
-        if trimmed:
-            earlier["query_string"], own["query_string"] = own["query_string"], query.encode("latin-1")
-            environ["QUERY_STRING"] = query
-        try:
-            with watching(
-                request, functools.partial(recorder.note_attribute, "request"), substitutes, private.KNOWN_ATTRIBUTES
-            ):
-                yield
-        finally:
-            for name in derived:
-                own.pop(name, None)
-            own.update(earlier)
-            if trimmed:
-                environ["QUERY_STRING"] = self.query
+            replacers[private.LOGIN_USER] = lambda user: LocalProxy(lambda: recorder.noting("user", user))
+        known, replaced = {private.BABEL, *replacers}, set(replacers)
+        replacers["get"] = lambda get: (
+            lambda name, default=None: getattr(self._g, name, default) if name in replaced else get(name, default)
+        )
+        return recorder.attributes_of(self._g, "g", known, replacers, renamed, ids)
 
     def respond(self, page: Page, status: str, age: str = "") -> Any:
         if page.raised:
@@ -214,15 +207,20 @@ class FlaskVisit(Visit):
 
     def label(self, response: Any, headers: Headers) -> Any:
         for name, value in headers:
-            response.headers[name] = value
+            if value:
+                response.headers[name] = value
+            else:
+                response.headers.remove(name)
         return response
+
+    def refuse(self, error: Unavailable, status: str) -> Any:
+        after_this_request(lambda response: FlaskVisit.label(self, response, [("Cache-Status", status)]))
+        if isinstance(answer := refusal(self._app, error), Exception):
+            raise answer from error
+        return answer
+
+    def replace_body(self, body: bytes) -> None:
+        self.response.set_data(body)
 
     def fall_back(self, fallback: Any) -> Any:
         return self._to_caller(self._app.ensure_sync(fallback)(**self.arguments))
-
-
-@functools.cache
-def _cached_properties(request_class: type) -> frozenset[str]:
-    """Flask's own. A hook may have set one of the site's, so that is compared like any other attribute."""
-    members = inspect.getmembers_static(Request, lambda member: isinstance(member, cached_property))
-    return frozenset(name for name, member in members if inspect.getattr_static(request_class, name) is member)

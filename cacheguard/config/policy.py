@@ -40,6 +40,7 @@ class Vary(NamedTuple):
     query: tuple[str, ...] | None = None  # parameters to keep; None keeps all
     ignore_query: tuple[str, ...] = ()
     ignore_attributes: tuple[str, ...] = ()
+    ignore_in_middleware: tuple[str, ...] = ()  # headers, cookies, parameters and session keys
 
 
 Seconds = float | str | timedelta  # as text too, from an environment variable

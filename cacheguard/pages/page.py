@@ -11,17 +11,24 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 
+from cacheguard.config.codecs import Codec
 from cacheguard.config.policy import Policy, Vary
-from cacheguard.pages.recorder import VISITOR, Recorder, environ_name
+from cacheguard.errors import TooManyMisses, Unavailable
+from cacheguard.pages.gaps import Gap, NotCut
+from cacheguard.pages.listener import environ_name
+from cacheguard.pages.recorder import Recorder
 from cacheguard.stores.keys import digest
 
 MAX_BODY = 4 * 2**20
-FORMAT = 2  # part of every page's key too, so that releases with different formats do not overwrite each other
+FORMAT = 3  # part of every page's key too, so that releases with different formats do not overwrite each other
 Headers = Sequence[tuple[str, str]]
 
 _UNSHARED = re.compile(r"(?:^|,)\s*(?:private|no-store|no-cache)", re.I)
 _MAX_AGE = re.compile(r'(?:^|,)\s*(s-maxage|max-age)\s*=\s*"?(\d{0,12})', re.I)
+_NONCES = re.compile(r"'nonce-([^']*)").findall
 _OF_THE_BODY = frozenset({"content-type", "content-length", "content-encoding", "content-language"})
+# What would let a browser or a CDN use a filled page again, or for another visitor.
+_NOT_FILLED = re.compile(r"etag|last-modified|content-length|.+-cache-control|surrogate-control|x-accel-expires", re.I)
 _NOT_KEPT = frozenset({"connection", "keep-alive", "transfer-encoding", "date", "age", "cache-status"})
 
 
@@ -46,6 +53,7 @@ class Page(NamedTuple):
     raised: str = ""
     attributes: str = ""  # as JSON
     returned: str = ""
+    gaps: tuple[Gap, ...] = ()
 
     def restore_attributes(self, response: Any) -> None:
         vars(response).update(json.loads(self.attributes))
@@ -65,10 +73,11 @@ class PageCodec:
         version, status, headers, etag, reads, *rest = json.loads(head)
         if version != FORMAT:
             raise ValueError(f"page format {version}")
+        rest[-1] = tuple(map(Gap._make, rest[-1]))
         return Page(status, tuple(map(tuple, headers)), body, etag, tuple(reads), *rest)
 
 
-def why_not_stored(rendered: Rendered, recorder: Recorder, policy: Policy) -> str | None:
+def why_not_stored(rendered: Rendered, recorder: Recorder) -> str | None:
     if rendered.body is None:
         return "is a stream"
     if rendered.status not in (200, 404):
@@ -81,17 +90,15 @@ def why_not_stored(rendered: Rendered, recorder: Recorder, policy: Policy) -> st
             return "sets a cookie"
         if name == "cache-control" and _UNSHARED.search(value):
             return "forbids it in Cache-Control"
-        if name == "content-security-policy" and "'nonce-" in value:
-            return "uses a CSP nonce"
+        if name.startswith("content-security-policy") and {*_NONCES(value)} - recorder.gaps.tokens.keys():
+            return "makes a CSP nonce of its own"
         if name == "vary":
             for varied in filter(None, map(str.strip, value.split(","))):
                 if varied == "*":
                     return "varies on everything"
-                recorder.note(f"env:{environ_name(varied)}")
+                recorder.count(f"env:{environ_name(varied)}")
     if allowed_life(rendered.headers) <= 0:
         return "has no lifetime in Cache-Control or Expires"
-    if policy.scope == "public" and (personal := sorted(VISITOR & recorder.values.keys())):
-        return f"reads the {personal[0]}"
     try:
         json.dumps(rendered.attributes)
     except (TypeError, ValueError):
@@ -110,35 +117,40 @@ def allowed_life(headers: Headers) -> float:
     return min((mktime_tz(date) - time.time() if date and date[0] < 10_000 else 0 for date in dates), default=math.inf)
 
 
-def to_page(rendered: Rendered, recorder: Recorder, policy: Policy) -> Page:
+def to_page(rendered: Rendered, recorder: Recorder, policy: Policy, codec: Codec) -> Page:
+    """`codec` is the site's, for the values of `uncached` blocks. Raises NotCut."""
     assert rendered.body is not None
     headers = [(name, value) for name, value in rendered.headers if name.lower() not in _NOT_KEPT]
-    headers = _merged(
-        headers, "Vary", [*policy.vary.headers, *(["Cookie"] if policy.vary.cookies else []), *recorder.vary]
-    )
-    if policy.scope == "user":
+    by_cookie = policy.vary.cookies or any(name.startswith(("user", "session")) for name in recorder.values)
+    headers = _merged(headers, "Vary", [*policy.vary.headers, *(["Cookie"] if by_cookie else []), *recorder.vary])
+    body, headers, gaps = recorder.gaps.cut(rendered.body, headers, codec)
+    attributes = json.dumps(rendered.attributes) if rendered.attributes else ""
+    if any(token in attributes + rendered.returned for token in recorder.gaps.tokens):
+        raise NotCut("hands a CSRF token or a CSP nonce to other code")
+    if gaps:
+        headers = [header for header in headers if not _NOT_FILLED.fullmatch(header[0])]
+    if gaps or policy.scope == "user":
         headers = private(headers)
-    etag = next((value for name, value in headers if name.lower() == "etag"), "")
-    if not etag and rendered.status == 200:
-        etag = f'"{hashlib.blake2b(rendered.body, digest_size=12).hexdigest()}"'
+    if etag := next((value for name, value in headers if name.lower() == "etag"), ""):
+        recorder.values.pop("env:HTTP_IF_NONE_MATCH", None)  # a hit answers it as the view would
+    elif rendered.status == 200 and not gaps:
+        etag = f'"{hashlib.blake2b(body, digest_size=12).hexdigest()}"'
         headers.append(("ETag", etag))
     names = tuple(sorted(recorder.values))
     agreed = agreement([recorder.values[name] for name in names])
     return Page(
-        rendered.status,
-        tuple(headers),
-        rendered.body,
-        etag,
-        names,
-        agreed,
-        rendered.raised,
-        json.dumps(rendered.attributes) if rendered.attributes else "",
-        rendered.returned,
+        rendered.status, tuple(headers), body, etag, names, agreed, rendered.raised, attributes, rendered.returned, gaps
     )
 
 
 def private(headers: Headers) -> list[tuple[str, str]]:
     return _merged(headers, "Cache-Control", ["private"], without=("public", "s-maxage"))
+
+
+def as_filled(headers: Headers) -> list[tuple[str, str]]:
+    """The changes to the headers of a response that has gaps. An empty value removes one."""
+    control = private([header for header in headers if header[0].lower() == "cache-control"])
+    return [*control, *((name, "") for name, _ in headers if _NOT_FILLED.fullmatch(name) and "ength" not in name)]
 
 
 def _merged(headers: Headers, header: str, added: list[str], without: tuple[str, ...] = ()) -> list[tuple[str, str]]:
@@ -159,18 +171,17 @@ def agreement(values: list[str]) -> str:
 
 def kept_query(query: str, vary: Vary) -> str:
     """The query string without the parameters that the policy ignores. Order and spelling stay as they are."""
+    return "&".join(pair for pair in query.split("&") if keeps_parameter(unquote_plus(pair.partition("=")[0]), vary))
 
-    def keeps(pair: str) -> bool:
-        name = unquote_plus(pair.partition("=")[0])
-        wanted = vary.query is None or any(fnmatchcase(name, glob) for glob in vary.query)
-        return wanted and not any(fnmatchcase(name, glob) for glob in vary.ignore_query)
 
-    return "&".join(filter(keeps, query.split("&")))
+def keeps_parameter(name: str, vary: Vary) -> bool:
+    wanted = vary.query is None or any(fnmatchcase(name, glob) for glob in vary.query)
+    return wanted and not any(fnmatchcase(name, glob) for glob in vary.ignore_query)
 
 
 def not_modified(page: Page, if_none_match: str) -> Page | None:
     tags = {tag.strip().removeprefix("W/") for tag in if_none_match.split(",")}
-    if page.status != 200 or not ("*" in tags or page.etag.removeprefix("W/") in tags):
+    if page.status != 200 or not page.etag or not ("*" in tags or page.etag.removeprefix("W/") in tags):
         return None
     # Middleware would fill a missing header, such as a CSP, with the site's default, and the browser would keep that.
     headers = tuple(header for header in page.headers if header[0].lower() not in _OF_THE_BODY)
@@ -183,3 +194,11 @@ def cache_status(parameters: str, detail: Any = None) -> str:
         text = re.sub(r"[^A-Za-z0-9 :._-]", "", str(detail))[:100]
         parameters += f'; detail="{text}"'
     return f"cacheguard; {parameters}"
+
+
+def refusal_page(error: Unavailable) -> Page:
+    """The reason stays out of it: it names internals."""
+    body = b"Too many requests.\n" if isinstance(error, TooManyMisses) else b"Temporarily unavailable.\n"
+    retry = str(max(math.ceil(error.retry_after), 1))
+    headers = (("Content-Type", "text/plain; charset=utf-8"), ("Retry-After", retry), ("Cache-Control", "no-store"))
+    return Page(error.status, headers, body)

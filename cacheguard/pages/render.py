@@ -1,19 +1,29 @@
 """The load of a page: by the visitor's own request, or in the background by a clean one."""
 
+import contextlib
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from cacheguard.config.codecs import Codec
+from cacheguard.pages.decorators import needed_by
+from cacheguard.pages.fill import with_blocks
+from cacheguard.pages.gaps import NotCut
 from cacheguard.pages.internal import InternalRequest, send_internal
-from cacheguard.pages.page import Page, allowed_life, private, to_page, why_not_stored
-from cacheguard.pages.recorder import VISITOR, Recorder, environ_name
+from cacheguard.pages.listener import environ_name, names_a_user
+from cacheguard.pages.page import Page, Rendered, allowed_life, as_filled, private, to_page, why_not_stored
+from cacheguard.pages.recorder import BlockRecorder, Recorder, rendering
+from cacheguard.pages.variants import Variants
 from cacheguard.pages.visit import Visit
+from cacheguard.read.leases import holding, running_loads
 from cacheguard.read.request import Load, Request, Source, Unshared
 from cacheguard.runtime.host import Host
 from cacheguard.runtime.interruptions import is_interruption
 from cacheguard.runtime.io import IO, SYNC
 
 _OWN_HEADERS = ("etag", "vary", "cache-control")
+_OF_A_MEMBER = frozenset({"user", "permissions", "auth", "session"})
 
 
 class CachedView:
@@ -22,11 +32,17 @@ class CachedView:
     def __init__(self, name: str, source: Source, origin: str) -> None:
         self.name, self.source, self.policy, self.origin = name, source, source.policy, origin
         vary = source.policy.vary
-        self.declared = (*(f"env:{environ_name(h)}" for h in vary.headers), *(f"cookie:{c}" for c in vary.cookies))
+        self.declared = (
+            *(f"env:{environ_name(header)}" for header in vary.headers),
+            *(f"cookie:{cookie}" for cookie in vary.cookies),
+            *(() if vary.query is None else ["query"]),
+        )
         self.trims_query = vary.query is not None or bool(vary.ignore_query)
         # Only where the policy asks for it: the scope "user" alone makes a page live, but shares nothing.
         self.shares_queries = source.live and source.policy.sets("live") and not source.policy.strong
         self.foreground: set[tuple[str, ...]] = set()  # reads that a clean request has failed to reproduce
+        self.variants = Variants()
+        self.loses_blocks = False  # it has changed the marker of an `uncached` block, so those render in place
 
 
 class _Replay(Load):
@@ -44,51 +60,130 @@ class Render(_Replay):
     reason: str | None = None  # why this render cannot be stored
     view_error: Exception | None = None
 
-    def __init__(self, host: Host, view: CachedView, visit: Visit, first_key: str, query: str) -> None:
-        self._host, self.view, self.visit, self._first_key, self._query = host, view, visit, first_key, query
+    def __init__(
+        self, host: Host, codec: Codec, view: CachedView, visit: Visit, first_key: str, agreed: Container[str]
+    ) -> None:
+        """All who wait for this render agree with it on the reads in `agreed`."""
+        self._host, self._codec, self.view, self.visit = host, codec, view, visit
+        self._first_key, self._agreed, query = first_key, agreed, visit.query
         replayable = view.policy.scope != "user" and visit.method == "GET" and len(query) + len(visit.path) < 1000
         self.url = (
             f"{visit.scheme}://{visit.host}{quote(visit.path)}{'?' if query else ''}{query}" if replayable else None
         )
 
     async def call(self, io: IO, request: Request | None = None) -> Page:
-        policy, visit = self.view.policy, self.visit
-        recorder = Recorder(visit.value, policy.vary.ignore_attributes)
         try:
-            self._rendered = rendered = await visit.render(io, recorder, self._query)
+            self._rendered = rendered = await self._render(io)
         except Exception as error:
             if is_interruption(error):
                 raise
             self.view_error, self.reason = error, f"raised {type(error).__name__}"
-            if visit.is_refusal(error):
-                raise Unshared("uncacheable") from error
-            # Those who wait for this render get its error, unless this visitor may have caused it.
-            if (
-                recorder.refusal
-                or recorder.values.keys() - VISITOR
-                or (recorder.values and policy.scope != "anonymous")
-            ):
+            if self.visit.is_refusal(error):
+                raise Unshared("release" if getattr(error, "code", 0) == 304 else "uncacheable") from error
+            if self._may_be_its_own_error():
                 raise Unshared("uncacheable", failed=True) from error
-            raise
+            raise  # those who wait for this render get its error
         if rendered.status == 304:  # the view's own answer to this visitor's ETag says nothing of the page
             self.reason = "has status 304"
             raise Unshared("release")
-        if recorder.may_hold_credentials() and visit.has_inner_decorator():
-            recorder.refuse("has a decorator inside the cache and reads a header or cookie")  # a key can be revoked
-        self.reason = why_not_stored(rendered, recorder, policy)
-        if self.reason:
-            raise Unshared("uncacheable", failed=rendered.status >= 500)
-        return to_page(rendered, recorder, policy)
+        await self._judge(io, rendered)
+        try:
+            if not (reason := why_not_stored(rendered, self._recorder)):
+                return to_page(rendered, self._recorder, self.view.policy, self._codec)
+        except NotCut as error:
+            reason = str(error)
+        self.reason = reason
+        raise Unshared("uncacheable", failed=rendered.status >= 500)
+
+    async def _render(self, io: IO) -> Rendered:
+        visit, view = self.visit, self.view
+        self._recorder = recorder = Recorder(self._following_sessions(), view.policy.vary.ignore_attributes)
+        gaps, nonces = recorder.gaps, await visit.blocking(io, visit.nonces)
+        gaps.takes_blocks, outer = not view.loses_blocks, rendering.set(recorder)
+        if visit.early:
+            visit.early.successor = recorder
+        try:
+            with visit.trimmed() if view.trims_query else contextlib.nullcontext():
+                rendered = await visit.render(io, recorder)
+        except Exception as error:
+            if not (gaps.blocks and visit.is_refusal(error)):  # its page may hold the markers
+                raise
+            rendered = Rendered(0, (), None)
+        finally:
+            rendering.reset(outer)
+            if visit.early:
+                visit.early.successor = None
+        if gaps.has_lost_blocks(None if rendered.raised else rendered.body):
+            view.loses_blocks = True
+            return await self._render(io)
+        for name, nonce in nonces.items():
+            if made := visit.made_nonce(nonce):
+                gaps.tokens.setdefault(made, name)
+                gaps.optional.update(() if name in recorder.values else [made])
+        if gaps.blocks:
+            await visit.blocking(io, self._fill_blocks, rendered, surely=True)
+        return rendered
+
+    def _following_sessions(self) -> Callable[[str], str]:
+        """A session often names a basket. A page that has read one must not outlast its rows, so it becomes live."""
+        leases = [lease for lease in running_loads()[-1:] if lease.for_page and self._host.follows_rows]
+
+        def value(name: str) -> str:
+            if (text := self.visit.value(name)) and name.startswith("session"):
+                for lease in leases:
+                    lease.live = True
+            return text
+
+        return value
+
+    def _fill_blocks(self, rendered: Rendered) -> None:
+        visit, recorder, outer = self.visit, self._recorder, holding.set(())  # the page is not made from what they read
+        try:
+            with visit.watch(BlockRecorder(visit.value, recorder)) if recorder.left else contextlib.nullcontext():
+                visit.replace_body(with_blocks(rendered.body or b"", rendered.headers, recorder.gaps.blocks, visit))
+        finally:
+            holding.reset(outer)
+
+    def _may_be_its_own_error(self) -> bool:
+        recorder = self._recorder
+        alike = ("user", "messages") if self.view.policy.scope == "anonymous" else ()
+        differ = (name not in alike and name not in self._agreed for name in {*recorder.values, *recorder.for_locale})
+        return bool(recorder.refusal or recorder.gaps.blocks or not self.visit.is_routed or any(differ))
+
+    async def _judge(self, io: IO, rendered: Rendered) -> None:
+        """Add what it depends on but was not seen to read, and refuse it where a hit would answer differently."""
+        visit, recorder = self.visit, self._recorder
+        if not visit.is_routed:  # its caller may have read any parameter
+            recorder.count("query")
+        for name, text in visit.early.for_logs.items() if visit.early else ():
+            if len(text) > 6 and text.partition(",")[0].encode(errors="replace") in (rendered.body or b""):
+                recorder.count(name)
+        if visit.inside and recorder.may_hold_credentials():  # a key can be revoked
+            recorder.refuse("has a decorator inside the cache and reads a header or cookie")
+        needed = needed_by(visit.later_code()) if recorder.left else ()
+        for name in sorted(recorder.left):
+            owner, _, attribute = name.partition(":")
+            if owner != "env" and visit.holds_token(owner, attribute, recorder.gaps.tokens):
+                continue
+            if attribute in needed or "nonce" in attribute.lower() or "csrf" in attribute.lower():
+                recorder.refuse(f"leaves {name} for code that runs after it")
+        if self.view.policy.scope == "public":
+            personal = [name for name in recorder.values if name in _OF_A_MEMBER or _is_users_key(name)]
+            is_member = bool(personal) and await visit.blocking(io, visit.is_member)
+            if is_member:
+                recorder.refuse(f"reads the {personal[0].partition(':')[0]}")
 
     def own_response(self, status: str, page: Page | None = None) -> Any:
         if self.view_error:
             raise self.view_error
-        headers = page.headers if page else ()
-        if self._rendered.raised:
-            return self.visit.respond(Page(404, (), self._rendered.body or b"", raised=self._rendered.raised), status)
-        if not page and self.view.policy.scope == "user":
-            headers = tuple(private([each for each in self._rendered.headers if each[0].lower() == "cache-control"]))
-        label = [header for header in headers if header[0].lower() in _OWN_HEADERS]
+        rendered = self._rendered
+        if rendered.raised:
+            return self.visit.respond(Page(404, (), rendered.body or b"", raised=rendered.raised), status)
+        label = [header for header in page.headers if header[0].lower() in _OWN_HEADERS] if page else []
+        if self._recorder.gaps.blocks or (page and page.gaps):
+            label += as_filled(rendered.headers)
+        elif not page and self.view.policy.scope == "user":
+            label = private([each for each in rendered.headers if each[0].lower() == "cache-control"])
         return self.visit.label(self.visit.response, [*label, ("Cache-Status", status)])
 
     def not_found(self, source: Source) -> Page:
@@ -100,7 +195,10 @@ class Render(_Replay):
     def detached(self, io: IO, old: Page) -> tuple[Load, IO] | None:
         """The same page from a clean request. Only what the policy declares, and Accept, is carried over."""
         visit, view, first_key, url = self.visit, self.view, self._first_key, self.url
-        if url is None or old.reads in view.foreground:
+        # At the first key any visitor's page will do, since whoever differs from it goes on to a variant.
+        must_agree = bool(self._agreed)
+        kind = (*old.reads, first_key) if visit.early and visit.early.values else old.reads
+        if url is None or kind in view.foreground:
             return None
         wanted = ["HTTP_ACCEPT", *map(environ_name, view.policy.vary.headers)]
         headers = {name: visit.environ[name] for name in wanted if name in visit.environ}
@@ -113,8 +211,10 @@ class Render(_Replay):
 
         def load() -> Page:
             internal = send_internal(host, url, InternalRequest(capture=True, compare=old.reads), headers, mount)
-            if internal.key != first_key or internal.agreed != old.agreed:
-                view.foreground.add(old.reads)
+            if internal.key != first_key or (must_agree and internal.agreed != old.agreed):
+                if len(view.foreground) >= 10_000:
+                    view.foreground.clear()
+                view.foreground.add(kind)
                 raise Unshared("release")
             if internal.page:
                 return internal.page
@@ -123,6 +223,10 @@ class Render(_Replay):
             raise Unshared("uncacheable")
 
         return _Replay(load), SYNC
+
+
+def _is_users_key(name: str) -> bool:
+    return name.startswith("session:") and bool(names_a_user(name.removeprefix("session:")))
 
 
 def fallback_page(visit: Visit, fallback: Any) -> object:

@@ -1,7 +1,8 @@
 """Serves a request from the cache, or has its view render it.
 
-A page's key covers the URL and what the policy declares. What its render read beyond that is recorded in the page.
-A request that disagrees on those reads moves on to a second key, made of its own values of them, and so on.
+A page's first key covers the URL without its query, what the policy declares, and what middleware has read. What its
+render read is recorded in the page. A request that disagrees on those reads moves on to a second key, made of its own
+values of them, and so on.
 """
 
 import math
@@ -13,10 +14,11 @@ from urllib.parse import unquote, urlsplit
 from cacheguard.config import settings
 from cacheguard.config.codecs import signed_like
 from cacheguard.config.policies import Declaration, compile_glob
-from cacheguard.config.policy import NO_FALLBACK, Policy
+from cacheguard.config.policy import NO_FALLBACK
 from cacheguard.errors import TooManyMisses, Unavailable
+from cacheguard.pages.fill import filled
 from cacheguard.pages.internal import INTERNAL, InternalRequest
-from cacheguard.pages.page import FORMAT, Page, PageCodec, agreement, cache_status, kept_query, not_modified
+from cacheguard.pages.page import FORMAT, PageCodec, agreement, cache_status, kept_query, not_modified
 from cacheguard.pages.render import CachedView, Render, fallback_page
 from cacheguard.pages.visit import Visit
 from cacheguard.read.engine import Engine
@@ -26,7 +28,7 @@ from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.stores.keys import digest
 from cacheguard.stores.marks import PURGED
 
-_MAX_DEPTH = 4
+_MAX_DEPTH = 6
 _HIT = cache_status("hit")
 _UNSTORED = "fwd=uri-miss; stored=?0"
 _serving = ContextVar("cacheguard.serving", default=False)  # a view inside a cached view is part of that page
@@ -106,47 +108,69 @@ class Pages:
         return [glob] if glob in known else list(filter(compile_glob(glob).fullmatch, known))
 
     async def serve(self, io: IO, view: CachedView, visit: Visit) -> Any:
-        policy, environ = view.policy, visit.environ
-        internal: InternalRequest | None = environ.get(INTERNAL)
+        visit.policy = policy = view.policy
+        internal: InternalRequest | None = visit.environ.get(INTERNAL)
         if internal:
             internal.source, internal.origin = view.source, view.origin
-        user = await visit.user(io) if policy.scope == "user" and visit.method in ("GET", "HEAD") else None
-        if reason := _why_around(policy, visit, user) or await visit.obstacle(io, policy.scope):
+        if view.trims_query:
+            visit.query = kept_query(visit.query, policy.vary)
+        early = visit.early.that_count(policy.vary, visit.query) if visit.early and visit.early.values else None
+        reason, asker = await visit.blocking(io, _who_asks, view, visit) if io.is_async else _who_asks(view, visit)
+        if early and not reason and not internal:
+            reason = view.variants.why_not_kept(digest(repr(early)), tuple(early), list(early.values()))
+        if reason:
             return await self._around(io, view, visit, reason)
-        query = kept_query(visit.query, policy.vary) if view.trims_query else visit.query
-        try:
-            declared = [visit.value(name) for name in view.declared]
-            identity = (visit.method, visit.scheme, visit.host, visit.path, query, visit.context(), policy.scope, user)
-        except TypeError:
-            return await self._around(io, view, visit, "takes an argument that cannot be part of a key")
-        variant = digest(repr((FORMAT, self._engine.release, identity, declared, visit.identity)))
+        variant = digest(f"{FORMAT} {self._engine.release!r} {asker} {early or ''}")
         key = first_key = self._engine.make_key(f"page:{view.name}:{visit.path[:100]}:{variant}")
+        signpost = view.variants.signposts.get(key) if not internal or not internal.capture else None
+        known: tuple[str, ...] = ()  # the reads that `values` and `agreed` are of
+        followed: tuple[str, ...] = ()  # those that have led to `key`
+        page: Any = None
 
-        for _ in range(_MAX_DEPTH):
-            status, page = _HIT, MISS if internal else self._local(key, policy.audience)
-            if page is not MISS:
-                age = self._age(key)
+        for depth in range(_MAX_DEPTH):
+            if signpost and not depth:
+                reads, seen = signpost
             else:
-                render, outer = Render(self._engine.host, view, visit, first_key, query), _serving.set(True)
-                try:
-                    found = await (self._capture if internal and internal.capture else self._read)(
-                        io, key, render, internal
-                    )
-                finally:
-                    _serving.reset(outer)
-                if type(found) is not Result:
-                    return found
-                page, status, age = found.value, _status(found), found.age
-            if page.reads:
-                try:
-                    agreed = agreement(await visit.values(io, page.reads))
-                except TypeError:
-                    break
-                if agreed != page.agreed:
-                    key = f"{first_key}:{digest(repr((key, page.reads, agreed)))}"
+                status, page = _HIT, MISS if internal else self._local(key, policy.audience)
+                if page is not MISS:
+                    age = self._age(key)
+                else:
+                    render = Render(self._engine.host, self._engine.codec, view, visit, first_key, followed)
+                    outer = _serving.set(True)
+                    try:
+                        found = await (self._capture if internal and internal.capture else self._read)(
+                            io, key, render, internal
+                        )
+                    finally:
+                        _serving.reset(outer)
+                    if type(found) is not Result:
+                        return found
+                    page, status, age = found.value, _status(found), found.age
+                reads, seen = page.reads, page.agreed
+                if signpost and reads != signpost[0] and not {*reads} >= {*signpost[0]}:
+                    view.variants.signposts.pop(first_key, None)
+            if reads:
+                if reads != known:
+                    try:
+                        values = await _values(io, visit, reads) if io.is_async else visit.values(reads)
+                    except TypeError:
+                        break
+                    known, agreed = reads, agreement(values)
+                if agreed != seen:
+                    if page and key == first_key:
+                        view.variants.put_signpost(key, reads, seen)
+                    if not internal and (reason := view.variants.why_not_kept(agreed, reads, values)):
+                        return await self._around(io, view, visit, reason)
+                    key, followed = f"{first_key}:{digest(repr((key, reads, agreed)))}", (*followed, *reads)
                     continue
-            if "HTTP_IF_NONE_MATCH" in environ and visit.may_answer_304:
-                page = not_modified(page, environ["HTTP_IF_NONE_MATCH"]) or page
+            if page is None:  # it agrees with the signpost
+                continue
+            if page.gaps:
+                has_blocks = any(gap.values is not None for gap in page.gaps)
+                if not (page := await visit.blocking(io, filled, page, visit, self._engine.codec, surely=has_blocks)):
+                    return await self._around(io, view, visit, "has a gap that this request cannot fill")
+            elif "HTTP_IF_NONE_MATCH" in visit.environ and visit.may_answer_304:
+                page = not_modified(page, visit.environ["HTTP_IF_NONE_MATCH"]) or page
             return visit.respond(page, status, "" if age is None else str(int(age)))
         return await self._around(io, view, visit, "varies too much")
 
@@ -169,7 +193,7 @@ class Pages:
                 internal.error = error
             if not isinstance(error, Unavailable):
                 raise
-            return visit.respond(refusal_page(error), cache_status(_UNSTORED, "refused"))
+            return visit.refuse(error, cache_status(_UNSTORED, "refused"))
         if result.outcome == "fallback":
             return _as_fallback(visit, result.value)
         if result.outcome != "miss":
@@ -180,7 +204,7 @@ class Pages:
 
     async def _capture(self, io: IO, key: str, render: Render, internal: InternalRequest | None) -> Any:
         assert internal
-        internal.key, internal.agreed = key, agreement(await render.visit.values(io, internal.compare))
+        internal.key, internal.agreed = key, agreement(await _values(io, render.visit, internal.compare))
         try:
             internal.page = await render.call(io)
         except Unshared:
@@ -204,7 +228,7 @@ class Pages:
             if not view.shares_queries or reason == "method":
                 raise
             if view.policy.fallback is NO_FALLBACK or isinstance(error, TooManyMisses):
-                return visit.respond(refusal_page(error), cache_status(_UNSTORED, "refused"))
+                return visit.refuse(error, cache_status(_UNSTORED, "refused"))
             return _as_fallback(visit, await io.result(fallback_page(visit, view.policy.fallback)))
         finally:
             _serving.reset(outer)
@@ -221,21 +245,40 @@ def _path_of(url: str) -> str:
     return unquote(parts.path) or "/"
 
 
-def _why_around(policy: Policy, visit: Visit, user: str | None) -> str | None:
-    environ = visit.environ
+def _who_asks(view: CachedView, visit: Visit) -> tuple[str | None, str]:
+    """Why the request goes around the cache, or else the text for its first key."""
+    environ, scope = visit.environ, view.policy.scope
     if visit.method != "GET" and visit.method != "HEAD":
-        return "method"
+        return "method", ""
     if "HTTP_RANGE" in environ:
-        return "has a Range"
+        return "has a Range", ""
     if environ.get("CONTENT_LENGTH", "") not in ("", "0") or "HTTP_TRANSFER_ENCODING" in environ:
-        return "has a body"
-    if user is None and ("HTTP_AUTHORIZATION" in environ or environ.get("REMOTE_USER")):
-        return "has credentials"
-    if policy.scope == "user" and visit.has_inner_decorator():
-        return "has a decorator inside the cache"
-    if policy.scope == "anonymous" and visit.is_identified():
-        return "has a session or a user"
-    return None
+        return "has a body", ""
+    if visit.inside == "check" or (visit.inside and scope == "user"):
+        return "has a decorator inside the cache", ""
+    try:
+        user = visit.user() if scope == "user" else None
+    except TypeError:
+        return "has a user who cannot be told from others", ""
+    if "HTTP_AUTHORIZATION" in environ or environ.get("REMOTE_USER"):
+        # A user whom the session names says nothing of whether the header has been checked.
+        if user is None and (scope != "public" or not visit.is_authenticated() or visit.session_names_a_user()):
+            return "has credentials", ""
+    if scope == "anonymous" and visit.is_member():
+        return "has a user", ""
+    if reason := visit.obstacle():
+        return reason, ""
+    try:
+        declared = visit.values(view.declared) if view.declared else ""
+        place = (visit.method, visit.scheme, visit.host, visit.path, visit.identity)
+        return None, repr((place, visit.context(), scope, user, declared))
+    except TypeError:
+        return "takes an argument that cannot be part of a key", ""
+
+
+async def _values(io: IO, visit: Visit, reads: tuple[str, ...]) -> list[str]:
+    has_attributes = any(name.startswith("request:") for name in reads)  # a lazy one may run a query
+    return await visit.blocking(io, visit.values, reads, surely=has_attributes)
 
 
 def _status(result: Result) -> str:
@@ -248,11 +291,3 @@ def _status(result: Result) -> str:
     forwarded = f"fwd={'stale' if result.replaced else 'uri-miss'}"
     reason = "is a filter denial under check" if result.verifies_denial else "was invalidated or not taken by the store"
     return cache_status(f"{forwarded}; stored") if result.stored else cache_status(f"{forwarded}; stored=?0", reason)
-
-
-def refusal_page(error: Unavailable) -> Page:
-    """The reason stays out of it: it names internals."""
-    body = b"Too many requests.\n" if isinstance(error, TooManyMisses) else b"Temporarily unavailable.\n"
-    retry = str(max(math.ceil(error.retry_after), 1))
-    headers = (("Content-Type", "text/plain; charset=utf-8"), ("Retry-After", retry), ("Cache-Control", "no-store"))
-    return Page(error.status, headers, body)

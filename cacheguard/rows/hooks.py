@@ -5,19 +5,17 @@ condition or sets a role. Such a hook may act for some requests only, so it is j
 shared.
 """
 
-import contextlib
 import dis
 import functools
 import inspect
 import itertools
-import sys
 from collections.abc import Callable
-from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, cast
+from types import CodeType
+from typing import Any
 
+from cacheguard.runtime.code import MONITORS, reachable
 from cacheguard.runtime.threads import log
 
-_MONITORS = ("sentry_sdk.", "opentelemetry.", "ddtrace.", "newrelic.", "google.cloud.sqlcommenter.", "cacheguard_")
 _RUNS_SQL = {"execute", "executemany", "exec_driver_sql"}
 _verdicts: dict[object, bool] = {}
 _BUILDS_A_CALL = ("PUSH_NULL", "PRECALL", "BUILD_LIST", "LIST_", "BUILD_MAP", "DICT_MERGE", "CALL_INTRINSIC")
@@ -35,7 +33,7 @@ def only_watches(hook: Any, is_harmless: Callable[[CodeType, int], bool] | None 
     if not inspect.isfunction(function):
         return False
     if (verdict := _verdicts.get(key := (function.__code__, first, is_harmless))) is None:
-        verdict = str(function.__module__).startswith(_MONITORS) or (
+        verdict = str(function.__module__).startswith((*MONITORS, "cacheguard_")) or (
             not _runs_sql(function, owners) and (is_harmless is None or is_harmless(function.__code__, first))
         )
         if len(_verdicts) > 256:
@@ -48,25 +46,7 @@ def only_watches(hook: Any, is_harmless: Callable[[CodeType, int], bool] | None 
 
 
 def _runs_sql(hook: Any, owners: list[Any]) -> bool:
-    """Itself, or through the functions and methods that it names."""
-    functions = [hook]
-    for function in functions:
-        names = function.__code__.co_names
-        if not _RUNS_SQL.isdisjoint(names):
-            return True
-        reached = [*owners, *map(function.__globals__.get, names), *map(_contents, function.__closure__ or ())]
-        reached += [inspect.getattr_static(each, name, None) for each in reached for name in names]
-        for each in reached:
-            each = cast(Any, each).__func__ if type(each) in (MethodType, staticmethod, classmethod) else each
-            if type(each) is FunctionType and each not in functions and len(functions) < 200:
-                functions += [] if str(each.__module__).partition(".")[0] in sys.stdlib_module_names else [each]
-    return False
-
-
-def _contents(cell: CellType) -> object:
-    with contextlib.suppress(ValueError):  # it is empty
-        return cell.cell_contents
-    return None
+    return any(not _RUNS_SQL.isdisjoint(function.__code__.co_names) for function in reachable(hook, owners))
 
 
 def passes_arguments_on(code: CodeType, first: int) -> bool:

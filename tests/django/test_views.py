@@ -9,16 +9,17 @@ from django.contrib.auth.mixins import UserPassesTestMixin
 from django.contrib.auth.models import Permission, User
 from django.db import connection
 from django.http import HttpResponse, JsonResponse
-from django.middleware.csrf import get_token
+from django.middleware.csrf import get_token, rotate_token
 from django.template import engines
 from django.template.response import TemplateResponse
 from django.test import AsyncClient, Client, RequestFactory
 from django.utils import timezone, translation
 from django.utils.decorators import method_decorator
 from django.utils.deprecation import MiddlewareMixin
+from django.utils.module_loading import import_string
 from django.views import View
 from django.views.decorators.clickjacking import xframe_options_exempt
-from django.views.decorators.csrf import csrf_protect
+from django.views.decorators.csrf import csrf_protect, ensure_csrf_cookie
 from rest_framework import authentication, exceptions, permissions, viewsets
 from rest_framework.decorators import api_view
 from rest_framework.response import Response
@@ -126,20 +127,31 @@ def test_languages_and_time_zones_have_entries_of_their_own(route):
     ] * 2
 
 
-@pytest.mark.parametrize(
-    "text", ["{{ user }}", "{{ request.session.session_key }}", "{% if messages %}{% endif %}", "{{ perms.a }}"]
-)
+@pytest.mark.parametrize("text", ["{{ user }}", "{{ request.session.session_key }}", "{{ perms.a }}"])
 def test_a_public_page_that_reads_the_visitor_is_not_stored(route, text):
     loads_the_user_first = user_passes_test(lambda user: user.pk)
     route("page", loads_the_user_first(cached_view(scope="public")(lambda request: template(request, text))))
-    route("other", cached_view(scope="public")(lambda request: template(request, "nothing")))
+    route("other", cached_view(scope="public")(lambda request: template(request, "{% if messages %}{% endif %}")))
     assert 'detail="reads the' in status(member("a"))
     assert [status(member("a"), "/other"), status(member("b"), "/other")] == [STORED, HIT]
 
 
-def test_a_csrf_token_is_seen_behind_an_inner_csrf_protect(route):
-    route("page", cached_view(csrf_protect(lambda request: HttpResponse(get_token(request)))))
-    assert "stored=?0" in status()
+@pytest.mark.parametrize("decorator", [csrf_protect, ensure_csrf_cookie])
+def test_a_decorator_inside_the_cache_that_sets_the_csrf_cookie(route, decorator):
+    text = "{% csrf_token %}" if decorator is csrf_protect else "page"
+    route("page", cached_view(decorator(lambda request: template(request, text))))
+    responses = [Client().get("/page", headers={"Cookie": f"other={n}"}) for n in range(3)]
+    assert [response["Cache-Status"] for response in responses] == [STORED, HIT, HIT]
+    assert len({response.cookies["csrftoken"].value for response in responses}) == 3
+    assert all("Cookie" in response["Vary"] for response in responses)
+
+
+def test_a_view_that_rotates_the_csrf_secret_or_prints_it(route):
+    route("page", cached_view(lambda request: HttpResponse(rotate_token(request) or get_token(request))))
+    route("secret", cached_view(lambda request: HttpResponse(get_token(request) + request.META["CSRF_COOKIE"])))
+    for client in (Client(), Client()):
+        assert client.get("/secret").content.decode().endswith(old := client.cookies["csrftoken"].value)
+        assert "stored=?0" in status(client) and client.cookies["csrftoken"].value != old
 
 
 @pytest.mark.skipif(django.VERSION < (6, 0), reason="Django has CSP nonces from 6.0")
@@ -149,7 +161,11 @@ def test_djangos_csp_nonce_counts_only_if_it_is_used(route, settings):
     settings.TEMPLATES = [{**engine, "OPTIONS": {"context_processors": ["django.template.context_processors.csp"]}}]
     route("page", cached_view(lambda request: template(request, "{{ csp_nonce }}")))
     route("other", cached_view(lambda request: template(request, "none")))
-    assert "CSP nonce" in status() and status(path="/other") == STORED
+    settings.SECURE_CSP = {"script-src": [import_string("django.utils.csp.CSP").NONCE]}
+    responses = [Client().get("/page") for _ in range(3)]
+    assert [r["Content-Security-Policy"] for r in responses] == [f"script-src 'nonce-{r.text}'" for r in responses]
+    assert responses[2]["Cache-Status"] == HIT and len({r.text for r in responses}) == 3
+    assert [Client().get("/other").get("Content-Security-Policy", "") for _ in range(2)] == ["", ""]
 
 
 def test_a_user_whom_middleware_authenticated_without_a_session_gets_no_shared_page(route):
@@ -346,14 +362,8 @@ def test_checks_that_cannot_be_run_from_outside_keep_a_users_page_out(route):
         def get(self, request, pk):
             return Response()
 
-    @method_decorator(user_passes_test(bool), name="get")
-    class Checked(View):
-        def get(self, request):
-            return HttpResponse()
-
-    route("page", Checked.as_view(), "per-user")
     route("thing/<int:pk>", Detail.as_view(), "per-user2")
-    assert "decorator inside" in status(member("a")) and "object permissions" in status(member("a"), "/thing/1")
+    assert "object permissions" in status(member("a"), "/thing/1")
 
 
 def test_a_subclass_can_edit_what_a_cached_handler_returns(route):

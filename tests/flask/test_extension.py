@@ -202,7 +202,8 @@ def test_flask_login(make_app):
     assert [get("/public", X_Key=key)[1] for key in "ab"] == [STORED, HIT]
     assert [get("/not-public", X_Key=key)[0] for key in "ab"] == ["admin", "guest"]
     roles["a"] = "demoted"
-    assert get("/mine", X_Key="a")[0] == "demoted" and "decorator inside" in get("/inside-out", X_Key="a")[1]
+    assert get("/mine", X_Key="a")[0] == "demoted"
+    assert [get("/inside-out", X_Key="a")[1] for _ in range(2)] == [STORED, HIT] and "401" in get("/inside-out")[0]
 
 
 def test_a_cookie_set_by_after_this_request_keeps_the_page_out(make_app):

@@ -29,7 +29,8 @@ def test_a_page_is_rendered_once_and_every_hit_is_a_new_response(site):
 @pytest.mark.parametrize("order", [1, -1])
 def test_each_visitor_gets_their_own_session_page(site, scope, order):
     site.page(lambda r: f"hello {r.session()}", scope=scope)
-    visitors = [(site.visitor(), "None"), (site.member("a"), "a"), (site.member("b"), "b")][::order]
+    visitors = [(site.visitor(), "None"), (site.member("a"), "a"), (site.member("b"), "b")]
+    visitors = [*visitors, (site.guest("c"), "c"), (site.guest("d"), "d")][::order]
     for visitor, name in visitors * 3:
         assert visitor().body == f"hello {name}"
 
@@ -39,7 +40,7 @@ def test_scopes_share_what_they_say(site):
         site.page(lambda r: "page", path=scope, scope=scope)
     member = site.member("a")
     site.get("/anonymous"), site.get("/public"), member("/user")
-    assert member("/anonymous").cache == 'fwd=bypass; detail="has a session or a user"'
+    assert member("/anonymous").cache == 'fwd=bypass; detail="has a user"'
     assert member("/public").cache == HIT
     assert (member("/user").cache, member("/user").headers["Cache-Control"]) == (HIT, "private")
 
@@ -80,8 +81,7 @@ def test_a_page_is_shared_only_among_requests_that_agree_on_what_it_read(site, c
 
 NOT_STORED = {
     "sets a cookie": lambda r: r.with_cookie(),
-    "CSRF|session": lambda r: str(r.csrf()),
-    "CSP nonce": lambda r: r.request.csp_nonce,
+    "CSP nonce of its own": lambda r: Reply(headers=(("Content-Security-Policy", "script-src 'nonce-abc'"),)),
     "messages|session": lambda r: r.add_message() or "",
     "changes the session": lambda r: r.write_session() or "",
     "reads every header": lambda r: str(len(dict(r.request.headers))),
@@ -340,7 +340,7 @@ def test_views_in_settings_cache_tune_and_switch_off(make_site):
 
 
 def test_purging_a_url_a_view_and_a_tag(site):
-    site.page(lambda r: str(r.cookie("c")), path="thing/<int:pk>", tags=["thing:{pk}"])
+    site.page(lambda r: f"{r.cookie('c')} {r.query()}", path="thing/<int:pk>", tags=["thing:{pk}"])
 
     def states():
         requests = [("/thing/1", {}), ("/thing/1?a=b", {}), ("/thing/1", {"c": "x"}), ("/thing/2", {})]
@@ -373,7 +373,7 @@ def test_a_purge_beats_a_running_render(site):
 
 def test_refusals_become_503_429_404_or_the_fallback(site, tmp_path):
     (tmp_path / "sorry.html").write_text("sorry")
-    site.page(lambda r: "page", path="rated", rate="1/minute")
+    site.page(lambda r: r.query(), path="rated", rate="1/minute")
     site.page(lambda r: 1 / 0, path="sorry", fallback=tmp_path / "sorry.html")
     site.page(lambda r: "page", path="checked/<int:pk>", validate={"pk": {"integer": [1, 9]}})
     site.page(lambda r: "page", path="budget/<int:pk>", miss_budget="2/minute")
@@ -426,7 +426,7 @@ def test_random_visitors_get_from_a_cached_view_what_the_bare_one_gives(site):
 
         site.page(view, path=f"cached{number}", scope=chance.choice(["anonymous", "public", "user"]))
         site.page(view, path=f"bare{number}", cached=False)
-    visitors, hits = [site.visitor(), site.visitor(), site.member("a"), site.member("b")], 0
+    visitors, hits = [site.visitor(), site.guest("c"), site.member("a"), site.member("b")], 0
     choices = [options for case in READS.values() for options in case[1:]]
     for _ in range(1200):
         visitor, number, query = chance.choice([*visitors, site.get]), chance.randrange(25), chance.choice(["", "?a=1"])

@@ -36,11 +36,11 @@ _processors = [
     "django.contrib.auth.context_processors.auth",
     "django.contrib.messages.context_processors.messages",
 ]
+_loaders = ["tests.sites.django_urls.Loader", "django.template.loaders.app_directories.Loader"]
 TEMPLATES = [
     {
         "BACKEND": "django.template.backends.django.DjangoTemplates",
-        "APP_DIRS": True,
-        "OPTIONS": {"context_processors": _processors},
+        "OPTIONS": {"context_processors": _processors, "loaders": _loaders},
     }
 ]
 DATABASES = {

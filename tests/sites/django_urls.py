@@ -1,8 +1,11 @@
 """The Django test site. Tests add views of their own with `route`."""
 
+import secrets
+
 from django.contrib import admin, auth, messages
 from django.http import HttpResponse
 from django.template import engines
+from django.template.loaders import locmem
 from django.urls import clear_url_caches, path
 from django.utils import timezone
 from django.utils.decorators import sync_and_async_middleware
@@ -16,18 +19,30 @@ from cacheguard_django import cached_view
 
 from .shared import slow_render
 
+hooks, templates = [], {}
+
+
+class Loader(locmem.Loader):
+    def __init__(self, engine):
+        super().__init__(engine, templates)
+
 
 class SiteMiddleware(MiddlewareMixin):
     def process_request(self, request):
         if "X-Tenant" in request.headers:
             request.tenant = request.headers["X-Tenant"]
         request.opaque = object()
-        request.csp_nonce = str(id(request))
+        request.csp_nonce = secrets.token_urlsafe()
         timezone.activate(request.headers.get("X-Zone", "UTC"))
+        for hook in hooks:
+            hook(request)
 
     def process_response(self, request, response):
         if "X-Renew" in request.headers:
             response.set_cookie("renewed", request.headers["X-Renew"])
+        if hasattr(request, "banner"):
+            response.set_cookie("banner", request.banner)
+        response["X-Nonce"] = request.csp_nonce
         timezone.deactivate()
         return response
 
@@ -87,6 +102,7 @@ def throttled(request):
 urlpatterns = [
     path("admin/", admin.site.urls),
     path("remember", remember),
+    path("sign-in", lambda request: HttpResponse(request.session.update({"user_id": request.GET["name"]}) or "")),
     path("recall", lambda request: HttpResponse(request.session.get("name", "nobody"))),
     path("forget", lambda request: HttpResponse(request.session.flush() or "")),
     path("flash", flash),
@@ -108,5 +124,6 @@ def route(pattern, view, name=None):
 
 
 def reset_routes():
-    del urlpatterns[_fixed:]
+    del urlpatterns[_fixed:], hooks[:]
+    templates.clear()
     clear_url_caches()

@@ -13,8 +13,11 @@ import flask
 from django.contrib import messages
 from django.core.exceptions import PermissionDenied
 from django.core.management import call_command
-from django.middleware.csrf import get_token
+from django.middleware.csrf import CsrfViewMiddleware, get_token
 from django.template import engines
+from flask_wtf.csrf import generate_csrf, validate_csrf
+from jinja2 import DictLoader
+from wtforms import ValidationError
 
 import cacheguard_django
 import cacheguard_flask
@@ -41,7 +44,11 @@ class Seen(NamedTuple):
 
 class DjangoReq:
     def __init__(self, request, arguments):
-        self.request, self.arguments = request, arguments
+        self.request, self.arguments, self.holder = request, arguments, request
+
+    parameters = property(lambda self: self.request.GET)
+    whole_session = property(lambda self: self.request.session)
+    url = property(lambda self: self.request.get_full_path())
 
     def session(self):
         return self.request.session.get("name")
@@ -68,7 +75,15 @@ class DjangoReq:
         return self.request.GET.urlencode()
 
     def csrf(self):
-        return len(get_token(self.request))
+        return get_token(self.request)
+
+    def accepts_token(self, token):
+        request = django.test.RequestFactory().post("/", {"csrfmiddlewaretoken": token})
+        request.COOKIES = self.request.COOKIES
+        return CsrfViewMiddleware(print).process_view(request, print, (), {}) is None
+
+    def render(self, text, **context):
+        return engines["django"].from_string("{% load cacheguard cache %}" + text).render(context, self.request)
 
     def add_message(self):
         messages.info(self.request, "added")
@@ -96,7 +111,11 @@ class DjangoReq:
 
 class FlaskReq:
     def __init__(self, arguments):
-        self.request, self.arguments = flask.request, arguments
+        self.request, self.arguments, self.holder = flask.request, arguments, flask.g
+
+    parameters = property(lambda self: self.request.args)
+    whole_session = property(lambda self: flask.session)
+    url = property(lambda self: self.request.url)
 
     def session(self):
         return flask.session.get("name")
@@ -123,8 +142,16 @@ class FlaskReq:
         return "&".join(f"{name}={value}" for name, value in self.request.args.items(multi=True))
 
     def csrf(self):
-        flask.g.csrf_token = flask.session.setdefault("csrf_token", "t" * 64)  # as Flask-WTF does
-        return len(flask.g.csrf_token)
+        return generate_csrf()
+
+    def accepts_token(self, token):
+        try:
+            return validate_csrf(token) is None
+        except ValidationError:
+            return False
+
+    def render(self, text, **context):
+        return flask.render_template_string(text, **context)
 
     def add_message(self):
         flask.flash("added")
@@ -155,9 +182,15 @@ class Site:
         """As a new guest."""
         return self.visitor()(path, **options)
 
-    def member(self, name):
+    def guest(self, name):
+        """One with a session."""
         visitor = self.visitor()
         visitor(f"/remember?name={name}")
+        return visitor
+
+    def member(self, name):
+        visitor = self.guest(name)
+        visitor(f"/sign-in?name={name}")
         return visitor
 
     def page(self, view, *policy, path="page", cached=True, **fields):
@@ -176,10 +209,14 @@ class DjangoSite(Site):
     cached = staticmethod(cacheguard_django.cached)
     host = "testserver"
     context = contextlib.nullcontext
+    request = staticmethod(lambda request: DjangoReq(request, {}))
 
     def __init__(self, configure, **config):
         self.cache = configure(**config)
-        self.guard = self.cache.guard
+        self.guard, self.templates = self.cache.guard, django_urls.templates
+
+    def before(self, hook):
+        django_urls.hooks.append(lambda request: hook(DjangoReq(request, {})))
 
     def route(self, path, name, view, decorate):
         def django_view(request, **arguments):
@@ -218,10 +255,16 @@ class FlaskSite(Site):
     cached = staticmethod(cacheguard_flask.cached)
     cache = flask_site.cache
     host = "localhost"
+    request = staticmethod(lambda: FlaskReq({}))
 
     def __init__(self, location, **config):
         self.app = flask_site.create_app(URL=location, **config)
         self.guard, self.context = self.app.extensions["cacheguard"].guard, self.app.app_context
+        self.app.jinja_loader = DictLoader(templates := {})
+        self.templates = templates
+
+    def before(self, hook):
+        self.app.before_request(lambda: hook(FlaskReq({})) and None)
 
     def route(self, path, name, view, decorate):
         def flask_view(**arguments):

@@ -1,0 +1,141 @@
+"""A hit skips all that is inside the cache. So the cache goes beneath each decorator that may be a check or a limit."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from types import CellType, FunctionType, MethodType
+from typing import Any, Literal
+
+from cacheguard.runtime.code import (
+    MONITORS,
+    attributes_used,
+    contents,
+    may_stop_before,
+    module_of,
+    reachable,
+    returns_result_of,
+)
+
+# All that these do goes into the response, and comes from what a render is seen to read.
+_HARMLESS = (
+    *MONITORS, "cacheguard_", "asgiref.", "contextlib.", "functools.", "django.contrib.sitemaps.",
+    "django.db.transaction.", "django.middleware.", "django.utils.", "django.views.", "csp.", "ninja.",
+    "rest_framework.", "flask.", "flask_caching.", "flask_compress.", "flask_cors.", "flask_restful.", "flask_restx.",
+    "flask_smorest.", "webargs.",
+)  # fmt: skip
+_FRAMEWORKS = ("cacheguard", "django.", "rest_framework.", "flask.", "werkzeug.", "jinja2.", *MONITORS)
+_AFTER_VIEWS = ("__call__", "__acall__", "process_response")
+_APPLIES = ("decorators", "middleware", "self")  # variables in which a framework's wrapper holds the site's code
+
+Inside = Literal["", "decorator", "check"]
+
+
+def layers_of(view: Any) -> Iterator[Any]:
+    """A view's decorators from the outside in, and then the view."""
+    while view is not None:
+        yield (view := view.__func__ if type(view) is MethodType else view)
+        # as_view() copies the attributes of `dispatch`, and with them what that wraps.
+        is_class = getattr(getattr(view, "__code__", None), "co_qualname", "").endswith("as_view.<locals>.view")
+        view = None if is_class else getattr(view, "__wrapped__", None)
+
+
+def is_harmless(layer: Any) -> bool:
+    held = [each for name, each in _variables(layer).items() if name in _APPLIES]
+    applied = [each for thing in held for each in (thing if type(thing) in (list, tuple) else [thing])]
+    # A context manager that was made from a generator is as harmless as that is.
+    return all(module_of(getattr(each, "func", each)).startswith(_HARMLESS) for each in applied) and module_of(
+        layer
+    ).startswith(_HARMLESS)
+
+
+def may_check(layer: Any) -> bool:
+    """Only a decorator that always calls the view, and then makes something of its result, is taken for none."""
+    if is_harmless(layer):
+        return False
+    name = _name_of_inner(layer)
+    return (
+        not name
+        or returns_result_of(layer.__code__, name)
+        or may_stop_before(layer.__code__, name)
+        or (module_of(layer).startswith(_HARMLESS))
+    )
+
+
+def hands_result_on(layer: Any, inner: str = "") -> bool:
+    """Whether it returns what the view gave it, untouched."""
+    name = inner or _name_of_inner(layer)
+    if not name or type(layer) is not FunctionType:
+        return False
+    applied = _variables(layer).get("decorators")  # method_decorator's, which are only applied during a request
+    if applied and module_of(layer).startswith(_HARMLESS):
+        return all(all(hands_result_on(each) or is_harmless(each) for each in _applied(one)) for one in applied)
+    return returns_result_of(layer.__code__, name)
+
+
+def _applied(decorator: Callable[[Any], Any]) -> list[Any]:
+    def view(*args: object, **kwargs: object) -> None: ...
+
+    return [layer for layer in layers_of(decorator(view)) if layer is not view]
+
+
+def inside(view: Any) -> Inside:
+    """The worst that a cache around this view would skip."""
+    if not hasattr(view, "__wrapped__"):
+        return ""
+    *wrappers, _ = layers_of(view)
+    unknown = [layer for layer in wrappers if not is_harmless(layer)]
+    return "check" if any(map(may_check, unknown)) else "decorator" if unknown else ""
+
+
+def beneath_checks(view: Any, cache: Callable[[Any], Any]) -> Any:
+    """A copy of the view's decorators, with the cache beneath the last that may be a check.
+
+    None if there is no such decorator, or if one of those to be copied is not a plain function around the next.
+    """
+    layers = list(layers_of(view))
+    depth = max((index + 1 for index, layer in enumerate(layers[:-1]) if may_check(layer)), default=0)
+    if not depth or type(view) is not FunctionType or not all(map(_name_of_inner, layers[:depth])):
+        return None
+    return functools.reduce(_around, reversed(layers[:depth]), cache(layers[depth - 1].__wrapped__))
+
+
+def _around(inner: Any, layer: Any) -> Any:
+    cells = tuple(CellType(inner) if contents(cell) is layer.__wrapped__ else cell for cell in layer.__closure__)
+    copy = FunctionType(layer.__code__, layer.__globals__, layer.__name__, layer.__defaults__, cells)
+    copy.__kwdefaults__ = layer.__kwdefaults__
+    functools.update_wrapper(copy, layer).__wrapped__ = inner
+    return copy
+
+
+def _variables(layer: Any) -> dict[str, Any]:
+    if type(layer) is not FunctionType or not layer.__closure__:
+        return {}
+    return dict(zip(layer.__code__.co_freevars, map(contents, layer.__closure__), strict=True))
+
+
+def _name_of_inner(layer: Any) -> str:
+    inner = getattr(layer, "__wrapped__", layer)
+    return next((name for name, thing in _variables(layer).items() if thing is inner), "")
+
+
+def needed_by(hooks: Iterable[Any]) -> set[str]:
+    """The names that this code may read of the request or of `g`. A hook is a function, a method or a class."""
+    return {name for hook in hooks for name in _needed_by(hook)}
+
+
+@functools.lru_cache(1024)
+def _needed_by(hook: Any) -> frozenset[str]:
+    hook = hook.func if isinstance(hook, functools.partial) else hook
+    owners = [getattr(hook, "__self__", hook)]
+    functions = [getattr(hook, "__func__", hook), *(inspect.getattr_static(hook, name, None) for name in _AFTER_VIEWS)]
+    wrapped = list(layers_of(hook))[1:]  # for a decorator, that is the view
+
+    def follows(function: FunctionType) -> bool:
+        return function not in wrapped and not module_of(function).startswith(_FRAMEWORKS)
+
+    names = set[str]()
+    for start in (each for each in functions if type(each) is FunctionType):
+        for function in reachable(start, owners, follows, _AFTER_VIEWS):
+            constants = (function.__globals__.get(name) for name in function.__code__.co_names)
+            names |= attributes_used(function.__code__)[0] | {each for each in constants if type(each) is str}
+    return frozenset(names)

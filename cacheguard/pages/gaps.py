@@ -1,0 +1,123 @@
+"""The parts of a page that are each visitor's own: CSRF tokens, CSP nonces and `uncached` blocks.
+
+A gap is cut only where the page holds a random text that was made for this very render. Nobody could have known it
+before, so no text that a visitor sends or has saved can pass for a gap.
+"""
+
+import base64
+import re
+import secrets
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from cacheguard.config.codecs import Codec
+from cacheguard.runtime.interruptions import reraise_interruption
+
+CSRF = "csrf"
+is_token = re.compile(r"[A-Za-z0-9+/=._-]{16,}").fullmatch  # so it needs no escaping, in HTML or in a header
+_PIECE = 12  # letters of a token that are taken to be a part of it, and not chance
+
+
+class Gap(NamedTuple):
+    offset: int  # in the body. -1 if it is only in a header, or asked for just to have its cookie set
+    name: str  # CSRF, a nonce's attribute, or a template
+    values: str | None = None  # of a template, encoded
+
+
+class Block(NamedTuple):
+    template: str
+    values: Mapping[str, Any]
+
+
+class NotCut(Exception):
+    """Its text says why the page cannot be stored."""
+
+
+class Gaps:
+    """Those of one render."""
+
+    takes_blocks = True
+
+    def __init__(self) -> None:
+        self.tokens: dict[str, str] = {}  # the name of each
+        self.optional: set[str] = set()  # tokens that the page need not hold
+        self.unprinted: set[str] = set()  # names that must be asked for on a hit all the same
+        self.forbidden: set[str] = set()  # the visitor's own, but not made for this render
+        self.blocks: dict[str, Block] = {}
+
+    def marker(self, block: Block) -> str:
+        """Whatever escapes, encodes or minifies the page changes this, and so is noticed."""
+        self.blocks[marker := f"<!--\"Gap' &\n{secrets.token_hex(16)}-->"] = block
+        return marker
+
+    def has_lost_blocks(self, body: bytes | None) -> bool:
+        body = body or b""
+        return any(
+            not 0 < body.count(each.encode()) == body.lower().count(each[-35:-3].encode()) for each in self.blocks
+        )
+
+    def cut(
+        self, body: bytes, headers: list[tuple[str, str]], codec: Codec
+    ) -> tuple[bytes, list[tuple[str, str]], tuple[Gap, ...]]:
+        """The body and the headers without the visitor's own parts, and where those were."""
+        kinds = {text.encode(): Gap(0, name) for text, name in self.tokens.items()}
+        kinds |= {text.encode(): Gap(0, block.template, _encoded(block, codec)) for text, block in self.blocks.items()}
+        pieces = re.split(b"(%s)" % b"|".join(map(re.escape, kinds)), body) if kinds else [body]
+        gaps, offset = [Gap(-1, name) for name in sorted(self.unprinted)], 0
+        for before, text in zip(pieces[::2], pieces[1::2], strict=False):
+            gaps.append(kinds[text]._replace(offset=(offset := offset + len(before))))
+        for token, name in self.tokens.items():
+            if any(token in value for _, value in headers):
+                headers = [(header, value.replace(token, in_header(name))) for header, value in headers]
+                gaps.append(Gap(-1, name))
+            elif token not in self.optional and token.encode() not in pieces:
+                raise NotCut(_changes(name))
+        body = b"".join(pieces[::2])
+        rest = (body + repr(headers).encode()).lower()
+        for token, name in {**dict.fromkeys(self.forbidden, CSRF), **self.tokens}.items():
+            if any(trace in rest for trace in _traces(token)):
+                raise NotCut(_changes(name))
+        return body, headers, tuple(gaps)
+
+
+def in_header(name: str) -> str:
+    return f"\n{name}\n"  # no framework lets a header hold a line break
+
+
+def _changes(name: str) -> str:
+    return f"changes or hides a {'CSRF token' if name == CSRF else 'CSP nonce'}"
+
+
+def _traces(token: str) -> Iterator[bytes]:
+    """Pieces by which it is still known after it was escaped, split, reversed or encoded. In lower case."""
+    text = token.encode()
+    forms = [text, text[::-1], text.hex().encode(), *(base64.b64encode(text[skip:])[:-4] for skip in range(3))]
+    for form in forms:
+        # Two letters of hex say as little as one of the others.
+        size = 2 * _PIECE if form is forms[2] else _PIECE
+        yield from [piece.lower() for piece in re.findall(b"[A-Za-z0-9]{%d}" % size, form)][: 8 if form is text else 2]
+    yield text.lower()
+
+
+def _encoded(block: Block, codec: Codec) -> str:
+    if not block.values:
+        return ""
+    try:
+        copy = codec.loads(data := codec.dumps(dict(block.values)))
+    except Exception as error:
+        reraise_interruption(error)
+        copy = {}
+    # JSON would turn a text that is marked as safe into one that is not.
+    if any(name not in copy or _kind(copy[name]) != _kind(value) for name, value in block.values.items()):
+        raise NotCut(f"gives {block.template} a value that cannot be stored")
+    return base64.b64encode(data).decode()
+
+
+def _kind(value: object) -> object:
+    if type(value) is dict:
+        return {key: _kind(each) for key, each in value.items()}
+    return list(map(_kind, value)) if type(value) is list else value.__class__
+
+
+def decoded(gap: Gap, codec: Codec) -> Block:
+    return Block(gap.name, codec.loads(base64.b64decode(gap.values)) if gap.values else {})

@@ -1,0 +1,302 @@
+"""Stand-ins that report what is read through them, and otherwise behave as the real thing."""
+
+import contextlib
+import copy
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any
+
+ALL, ANY = object(), object()  # in place of a key: the whole mapping was read, or only whether it is empty
+
+_KEYED = frozenset({"getlist", "get_all", "pop", "setdefault", "has_key", "aget", "apop", "asetdefault", "ahas_key"})
+_TELLS_NOTHING = frozenset({
+    "modified", "accessed", "new", "encoding", "_mutable", "set_expiry", "save", "create", "cycle_key", "flush",
+})  # fmt: skip
+_OWN = frozenset({"_watch", "get", "update", "__reduce_ex__", "__deepcopy__"})
+_MERGES = (dis.opmap["DICT_UPDATE"], dis.opmap["DICT_MERGE"])
+_STAND_INS, _WATCH = "_cacheguard_stand_ins", "_cacheguard_watch"
+_FRAMEWORKS = ("django.", "rest_framework.", "flask.", "werkzeug.")
+
+OnKey = Callable[[Any], object]
+own_dict: Callable[[Any], dict[str, Any]] = lambda target: object.__getattribute__(target, "__dict__")  # noqa: E731
+
+
+class Watched:
+    """Stands in for a mapping. A use that names no key counts as reading all of it."""
+
+    def __init__(self, target: Any, on_read: OnKey, on_write: OnKey) -> None:
+        own_dict(self)["_watch"] = (target, on_read, on_write)
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in _OWN:
+            return object.__getattribute__(self, name)
+        found = getattr(self._watch[0], name)
+        if name in _KEYED:
+            return lambda key, *args, **kwargs: getattr(_read(self, key), name)(key, *args, **kwargs)
+        if name not in _TELLS_NOTHING and name != "__class__":
+            _read(self, ALL)
+        return found
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._watch[0], name, value)
+        if name != "accessed":
+            self._watch[2](f".{name}")
+
+    def get(self, key: Any, *args: Any, **kwargs: Any) -> Any:
+        return _read(self, key).get(key, *args, **kwargs)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        self._watch[0].update(*args, **kwargs)
+        for key in [*(args[0] if args and isinstance(args[0], Mapping) else ()), *kwargs]:
+            self._watch[2](key)
+
+    def __getitem__(self, key: Any) -> Any:
+        return _read(self, key)[key]
+
+    def __contains__(self, key: Any) -> bool:
+        return key in _read(self, key)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._watch[0][key] = value
+        self._watch[2](key)
+
+    def __delitem__(self, key: Any) -> None:
+        del _read(self, key)[key]
+        self._watch[2](key)
+
+    def __dir__(self) -> list[str]:  # templates ask, when a key is absent
+        return dir(self._watch[0])
+
+    def __bool__(self) -> bool:
+        return bool(_read(self, ANY))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _same, (_read(self, ALL),)
+
+    def __deepcopy__(self, memo: Any) -> Any:
+        return copy.deepcopy(_read(self, ALL), memo)
+
+    def __copy__(self) -> Any:
+        return copy.copy(_read(self, ALL))
+
+
+def _read(watched: Watched, key: object) -> Any:
+    target, on_read, _ = watched._watch
+    on_read(key if key is ANY or isinstance(key, str) else ALL)
+    return target
+
+
+def _same(thing: object) -> object:
+    return thing
+
+
+def _reads_all(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(_read(self, ALL), name, lambda *_: NotImplemented)(*args)
+
+
+for _name in ("iter", "reversed", "len", "eq", "ne", "or", "ror", "repr", "str", "hash"):
+    setattr(Watched, f"__{_name}__", _reads_all(f"__{_name}__"))
+
+
+class _WatchedDict(Watched, dict[str, Any]):  # type: ignore[misc]
+    """For code that insists on a real dict, as json does."""
+
+    def __init__(self, target: Any, on_read: OnKey, on_write: OnKey) -> None:
+        Watched.__init__(self, target, on_read, on_write)
+        dict.update(self, dict.items(target) or {"": ""})  # type: ignore[arg-type]  # json does not look into an empty one
+
+
+class _WatchedQueryDict(_WatchedDict):
+    """`dict(query)` and `{**query}` give lists, where `query[name]` gives the last value.
+
+    Python copies the lists only out of a dict that is not watched. From this one it asks for `keys`, and then each key.
+    """
+
+    def __getattribute__(self, name: str) -> Any:
+        if name == "keys":
+            own, frame = own_dict(self), sys._getframe(1)
+            place, is_stars = (frame.f_code, frame.f_lasti), frame.f_code.co_code[frame.f_lasti] in _MERGES
+            is_copy = is_stars or own.get("asked") == place  # dict() asks twice
+            own["asked"], own["copying"] = (None, place) if is_copy else (place, None)
+        return Watched.__getattribute__(self, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        target, frame = _read(self, key), sys._getframe(1)
+        is_copy = own_dict(self).get("copying") == (frame.f_code, frame.f_lasti)
+        return dict.__getitem__(target, key) if is_copy else target[key]
+
+
+def watched(target: Any, on_read: OnKey, on_write: OnKey) -> Any:
+    kind: Any = type(target)
+    if issubclass(kind, Watched):
+        return watched(target._watch[0], on_read, on_write)
+    if not issubclass(kind, dict):
+        return Watched(target, on_read, on_write)
+    has_two_faces = kind.__iter__ is dict.__iter__ and kind.__getitem__ is not dict.__getitem__
+    return (_WatchedQueryDict if has_two_faces else _WatchedDict)(target, on_read, on_write)
+
+
+def unwatched(thing: Any) -> Any:
+    return thing._watch[0] if issubclass(type(thing), Watched) else thing
+
+
+def swap_class(target: object, kind: type) -> None:
+    vars(object)["__class__"].__set__(target, kind)  # a lazy object hides this behind a property
+
+
+def real_class(target: object) -> type:
+    return getattr(type(target), "cacheguard_real", type(target))
+
+
+def _subclass(original: Any, members: Mapping[str, object]) -> type:
+    real = getattr(original, "cacheguard_real", original)
+    return type(
+        real.__name__, (original,), {**members, "__slots__": (), "__module__": real.__module__, "cacheguard_real": real}
+    )
+
+
+class StandIns:
+    """Until `stop`, some attributes of a request are handed out through these functions. Others cost nothing more.
+
+    The `derived` ones are worked out anew for each use, since only then are the reads behind them seen.
+    """
+
+    def __init__(
+        self, target: Any, listener: Any, makers: Mapping[str, Callable[[Any, Any], Any]], derived: tuple[str, ...]
+    ) -> None:
+        self.listener, self.makers, self.made = listener, makers, dict[str, tuple[Any, Any]]()
+        original: Any = type(target)
+        self._target, self._original = target, original
+        own_dict(target)[_STAND_INS] = self
+        swap_class(target, _class_with_stand_ins(original, tuple(makers), derived))
+
+    def stop(self) -> None:
+        swap_class(self._target, self._original)
+        del own_dict(self._target)[_STAND_INS]
+
+
+@functools.cache
+def _class_with_stand_ins(original: Any, names: tuple[str, ...], derived: tuple[str, ...]) -> type:
+    return _subclass(original, {name: _stand_in(original, name, name in derived) for name in (*names, *derived)})
+
+
+def _stand_in(original: type, name: str, is_derived: bool) -> property:
+    member: Any = inspect.getattr_static(original, name, None)
+
+    def compute(self: Any) -> Any:
+        if member is None:
+            raise AttributeError(name)
+        return member.__get__(self, original) if hasattr(member, "__get__") else member
+
+    def get_derived(self: Any) -> Any:
+        if name in (own := own_dict(self)):
+            return own[name]
+        try:
+            return compute(self)
+        finally:
+            own.pop(name, None)
+
+    def get(self: Any) -> Any:
+        own = own_dict(self)
+        stand_ins = own[_STAND_INS]
+        listener = stand_ins.listener
+        if listener.busy:
+            return own[name] if name in own else compute(self)
+        if name in own:
+            real = own[name]
+        else:
+            with listener.unheard():  # parsing the cookies is not reading them
+                real = compute(self)
+        if (made := stand_ins.made.get(name)) and made[0] is real:
+            return made[1]
+        if (given := stand_ins.makers[name](listener, real)) is not real:
+            stand_ins.made[name] = (real, given)
+        return given
+
+    def put(self: Any, value: object) -> None:
+        if hasattr(member, "__set__"):
+            member.__set__(self, unwatched(value))
+        else:
+            own_dict(self)[name] = unwatched(value)
+
+    def delete(self: Any) -> None:
+        own_dict(self).pop(name, None)
+
+    return property(get_derived if is_derived else get, put, delete)
+
+
+@contextlib.contextmanager
+def watching(
+    target: Any, on_read: OnKey, on_write: OnKey, known: Container[str], replacers: Mapping[str, Callable[[Any], Any]]
+) -> Iterator[None]:
+    """Report each attribute that is read of `target`, present or not.
+
+    The `known` ones are not reported, nor is what only computes its result from other attributes. Those in `replacers`
+    are handed out through their function instead.
+    """
+    original: Any = type(target)
+    own_dict(target)[_WATCH] = (on_read, on_write, known, replacers)
+    swap_class(target, _watched_class(original))
+    try:
+        yield
+    finally:
+        swap_class(target, original)
+        del own_dict(target)[_WATCH]
+
+
+def attributes(target: Any) -> dict[str, Any]:
+    return {name: value for name, value in own_dict(target).items() if name not in (_STAND_INS, _WATCH)}
+
+
+def is_settable(member: Any) -> bool:
+    """A slot, or a property with a setter: its value may be kept where the watch does not see it."""
+    if isinstance(member, property):
+        return member.fset is not None
+    return inspect.isdatadescriptor(member)
+
+
+def _holds_state(target: Any, kind: type, name: str) -> bool:
+    """Whether a hook may have put something of this visitor's under that name, even if the class has the name too."""
+    for base in kind.__mro__:
+        if name in vars(base):
+            member = vars(base)[name]
+            break
+    else:
+        return True
+    if not hasattr(member, "__get__"):  # a default, such as `tenant = None`
+        return True
+    code = getattr(member, "fget", None) or getattr(member, "func", member)
+    if str(getattr(code, "__module__", "")).startswith(_FRAMEWORKS):
+        return inspect.isfunction(member) and name in own_dict(target)
+    return not isinstance(member, property) or is_settable(member) or hasattr(member, "__dict__")
+
+
+@functools.cache
+def _watched_class(original: Any) -> type:
+    def report(self: Any, name: str) -> None:
+        on_read, _, known, _ = own_dict(self)[_WATCH]
+        if name not in known and _holds_state(self, original, name):
+            on_read(name)
+
+    def __getattribute__(self: Any, name: str) -> Any:
+        if (state := own_dict(self).get(_WATCH)) is None:  # an object that was made from this one's class
+            return original.__getattribute__(self, name)
+        if name == "__dict__":  # vars(request), or a property that goes around its own class
+            return _WatchedDict(
+                own_dict(self), lambda key: report(self, key) if type(key) is str else state[0](name), state[1]
+            )
+        if name in state[3]:
+            return state[3][name](original.__getattribute__(self, name))
+        if not name.startswith("__"):
+            report(self, name)
+        return original.__getattribute__(self, name)
+
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if state := own_dict(self).get(_WATCH):
+            state[1](name)
+        original.__setattr__(self, name, value)
+
+    return _subclass(original, {"__getattribute__": __getattribute__, "__setattr__": __setattr__})

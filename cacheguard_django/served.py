@@ -1,0 +1,67 @@
+"""A request on its whole way through the middleware, and the watch on what is read of it there."""
+
+import functools
+from contextvars import ContextVar
+from typing import Any
+
+from django.conf import settings
+from django.utils.module_loading import import_string
+
+from cacheguard.adapter import EarlyReads, Listener, SharedQueries, StandIns
+
+from . import private
+
+_STAND_INS = {
+    "META": Listener.environ, "environ": Listener.environ, "headers": Listener.headers, "COOKIES": Listener.cookies,
+    "GET": Listener.query, "session": Listener.session,
+}  # fmt: skip
+DERIVED = ("accepted_types", "accepted_types_by_precedence")
+
+
+class Served:
+    caches_pages = True  # unknown until the first request has imported the views
+    queries: SharedQueries | None = None
+    match: object = False  # the resolver's, when `queries` was chosen
+    early: EarlyReads | None = None
+    finished: object = None  # the response on which `process_template_response` has been run
+
+    def __init__(self, request: Any, handler: Any = None) -> None:
+        self.request, self.environ, self.handler = request, request.META, handler
+        if handler and self.caches_pages and has_other_middleware():
+            self.watch()
+
+    def watch(self) -> None:
+        if self.early is None and self.request.method in ("GET", "HEAD"):
+            self.early = early = EarlyReads()
+            early.undo.append(watch_inputs(self.request, early).stop)
+
+    def stop_watching(self) -> EarlyReads | None:
+        return self.early and self.early.stop()
+
+
+served: ContextVar[Served | None] = ContextVar("cacheguard.served", default=None)
+
+
+def watch_inputs(request: Any, listener: Listener) -> StandIns:
+    covered = {(settings.SECURE_PROXY_SSL_HEADER or ("",))[0]}
+    covered |= {"HTTP_X_FORWARDED_HOST"} if settings.USE_X_FORWARDED_HOST else set()
+    covered |= {"HTTP_X_FORWARDED_PORT"} if settings.USE_X_FORWARDED_PORT else set()
+    listener.covered = covered
+    return StandIns(request, listener, _STAND_INS, DERIVED)
+
+
+def has_other_middleware() -> bool:
+    """Than Django's, whose effects on a view are all on the request or in the key."""
+    return _has_other(tuple(settings.MIDDLEWARE))
+
+
+@functools.cache
+def _has_other(paths: tuple[str, ...]) -> bool:
+    return not all(path.startswith(("django.", "cacheguard_django.")) for path in paths)
+
+
+def middleware() -> list[Any]:
+    return list(map(import_string, settings.MIDDLEWARE))
+
+
+private.during_requests(served, Served, Served.stop_watching)

@@ -1,0 +1,15 @@
+"""{% load cacheguard %}{% uncached "template" name=value %}"""
+
+from typing import Any
+
+from django import template
+from django.utils.safestring import mark_safe
+
+from ..visit import uncached_block
+
+register = template.Library()
+
+
+@register.simple_tag(takes_context=True)
+def uncached(context: Any, name: str, /, **values: object) -> str:
+    return mark_safe(uncached_block(name, values, getattr(context, "request", None)))

@@ -1,0 +1,59 @@
+"""Flask-Babel chooses a locale at its first use. Pages differ by that choice, not by all that was read for it."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from cacheguard.adapter import Recorder
+
+from . import private
+
+
+def chosen(globals_: dict[str, Any]) -> str:
+    return " ".join(_chosen(globals_).values())
+
+
+def _chosen(globals_: dict[str, Any]) -> dict[str, str]:
+    choices = {name: getattr(globals_.get(private.BABEL), kept, None) for name, kept in private.CHOICES.items()}
+    return {name: f"{name} {value}" for name, value in choices.items() if value is not None}
+
+
+def choice(name: str, globals_: dict[str, Any]) -> str:
+    """It is not kept, since the view may yet change what the site's selector goes by."""
+    kept = globals_.pop(private.BABEL, None)
+    try:
+        return f"{name} {getattr(sys.modules['flask_babel'], f'get_{name}')()}"
+    except Exception as error:
+        raise TypeError("the selector needs the view") from error
+    finally:
+        globals_.pop(private.BABEL, None)
+        globals_.update({private.BABEL: kept} if kept else {})
+
+
+@contextlib.contextmanager
+def watching(recorder: Recorder, globals_: dict[str, Any]) -> Iterator[None]:
+    before, had_chosen = dict(globals_), _chosen(globals_)
+    try:
+        yield
+    finally:
+        new = dict(_chosen(globals_).items() - had_chosen.items())
+        if new and not new.keys() & had_chosen.keys() and _choices_from(before, new, globals_) == new:
+            recorder.values.update(new)
+        else:
+            for name in recorder.for_locale:
+                recorder.count(name)
+
+
+def _choices_from(before: dict[str, Any], names: dict[str, str], globals_: dict[str, Any]) -> dict[str, str]:
+    """What a hit would choose, where the view has put nothing on `g`."""
+    after = dict(globals_)
+    globals_.clear()
+    globals_.update(before)
+    try:
+        return {name: choice(name, globals_) for name in names}
+    except TypeError:
+        return {}
+    finally:
+        globals_.clear()
+        globals_.update(after)

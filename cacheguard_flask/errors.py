@@ -1,0 +1,26 @@
+"""`Unavailable` is a 503 or a 429, in the app's own format for errors if it has one."""
+
+from typing import Any
+
+from flask import Flask, after_this_request
+from werkzeug.exceptions import default_exceptions
+
+from cacheguard import Unavailable
+from cacheguard.adapter import refusal_page
+
+from . import private
+
+
+def refusal(app: Flask, error: Unavailable) -> Any:
+    """An exception for the app to handle, or else a plain response."""
+    page = refusal_page(error)
+    http_error = default_exceptions[page.status](page.body.decode().strip())
+    if not private.formats_error(app, http_error):
+        return private.to_response(app, page)
+    after_this_request(lambda response: response.headers.update(page.headers[1:]) or response)
+    return http_error
+
+
+def answer(app: Flask, error: Unavailable) -> Any:
+    found = refusal(app, error)
+    return app.handle_http_exception(found) if isinstance(found, Exception) else found  # type: ignore[arg-type]

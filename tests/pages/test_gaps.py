@@ -1,0 +1,195 @@
+"""Tokens, nonces and `uncached` blocks, against Django and Flask."""
+
+import base64
+import datetime
+import itertools
+import json
+from urllib.parse import quote
+
+import pytest
+from markupsafe import Markup
+
+from tests.helpers import Source, results, start, waiting
+from tests.sites.drivers import DjangoSite, Reply
+
+STORED, HIT = "fwd=uri-miss; stored", "hit"
+GREETING = (
+    "{{ greeting }} {% if session %}{{ session.name }}{% elif request.META %}{{ request.session.name }}{% endif %}"
+)
+
+
+@pytest.fixture
+def accepts(site):
+    site.page(lambda r: str(r.accepts_token(r.parameters["token"])), path="submit", cached=False)
+    return lambda visitor, token: visitor(f"/submit?token={quote(token)}").body == "True"
+
+
+@pytest.mark.parametrize("scope", ["anonymous", "public"])
+def test_each_visitors_form_submits_and_no_others(site, accepts, scope):
+    site.page(lambda r: f"<{r.csrf()}|{r.csrf()}>", scope=scope)
+    visitors = [site.visitor(), site.visitor(), site.guest("a")]
+    for visitor, other in [*itertools.pairwise(visitors), visitors[::-2]] * 2:
+        seen = visitor()
+        tokens = seen.body[1:-1].split("|")
+        assert [accepts(visitor, token) for token in tokens] == [True, True] and not accepts(other, tokens[0])
+        assert "Cookie" in seen.headers["Vary"]
+    assert seen.cache == HIT and site.renders == 1 + 6 * 3
+
+
+def test_those_who_wait_for_a_render_get_their_own(site, accepts):
+    source = Source(held=True)
+    site.page(lambda r: source() and f"{r.csrf()} {r.request.csp_nonce}")
+    visitors = [site.visitor() for _ in range(5)]
+    crowd = [start(visitor) for visitor in visitors]
+    waiting(site.guard, 4)
+    source.release()
+    for visitor, seen in zip(visitors, results(crowd), strict=True):
+        assert accepts(visitor, seen.body.split()[0]) and seen.body.split()[1] == seen.headers["X-Nonce"]
+    assert source.calls == 1
+
+
+def test_each_response_has_its_own_nonce_in_its_body_and_its_headers(site):
+    def view(r):
+        return Reply(r.request.csp_nonce, headers=(("Content-Security-Policy", f"'nonce-{r.request.csp_nonce}'"),))
+
+    site.page(view)
+    seen = [site.get() for _ in range(3)]
+    assert [each.cache for each in seen] == [STORED, HIT, HIT] and len({each.body for each in seen}) == 3
+    for each in seen:
+        assert (each.headers["X-Nonce"], each.headers["Content-Security-Policy"]) == (each.body, f"'nonce-{each.body}'")
+
+
+CHANGES = {
+    "hidden": lambda token: "",
+    "in capitals too": lambda token: token + token.upper(),
+    "reversed too": lambda token: token + token[::-1],
+    "in base64 too": lambda token: token + base64.b64encode(f"x{token}".encode()).decode(),
+    "in hex too": lambda token: token + token.encode().hex(),
+    "split": lambda token: f"{token[:20]} {token[20:]}",
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+@pytest.mark.parametrize("kind", ["CSRF token", "CSP nonce"])
+def test_a_token_that_the_view_changes_keeps_the_page_out(site, kind, change):
+    site.page(lambda r: CHANGES[change](r.csrf() if kind == "CSRF token" else r.request.csp_nonce))
+    assert [f"changes or hides a {kind}" in site.get().cache for _ in range(2)] == [True, True]
+
+
+def test_a_visitors_own_token_in_a_comment_is_no_gap(site, accepts):
+    comments = []
+    site.page(lambda r: r.csrf(), path="form", cached=False)
+    site.page(lambda r: f"{r.csrf()} {comments[-1]}")
+    author, reader = site.visitor(), site.visitor()
+    for _ in range(3):  # so that one is within the same second
+        comments.append(author("/form").body)
+        site.guard.purge_url("/page")
+        assert [visitor().body.split()[1] for visitor in (author, reader)] == [comments[-1]] * 2
+
+
+def test_a_nonce_that_the_visitor_chose_is_no_gap(site):
+    site.before(lambda r: setattr(r.request, "csp_nonce", r.request.headers.get("X-Request-Id", r.request.csp_nonce)))
+    site.page(lambda r: f"{r.request.csp_nonce} {'a' * 20}")
+    site.get(headers={"X-Request-Id": "a" * 20})
+    assert site.get().body.split()[1] == "a" * 20
+
+
+@pytest.mark.parametrize("gap", [lambda r: r.csrf(), lambda r: r.request.csp_nonce, None], ids=range(3))
+def test_a_filled_page_is_never_shareable_and_gets_no_304(site, gap):
+    site.templates["block.html"] = "block"
+    own = {"Cache-Control": "public, max-age=60, s-maxage=60", "ETag": '"a"', "CDN-Cache-Control": "max-age=60"}
+    site.page(lambda r: Reply(gap(r) if gap else r.render("{% uncached 'block.html' %}"), headers=tuple(own.items())))
+    for status in (STORED, HIT):
+        seen = site.get(headers={"If-None-Match": '"a", *'})
+        assert (seen.status, seen.cache, seen.headers["Cache-Control"]) == (200, status, "max-age=60, private")
+        assert "ETag" not in seen.headers and "CDN-Cache-Control" not in seen.headers
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_members_and_guests_share_the_page_around_a_block(site, order):
+    site.templates["greeting.html"] = GREETING
+    site.page(lambda r: r.render("ä {% uncached 'greeting.html' greeting=word %}.", word="<ö>"), scope="public")
+    for visitor, name in [(site.member("<a>"), "&lt;a&gt;"), (site.visitor(), ""), (site.member("b"), "b")][
+        ::order
+    ] * 2:
+        seen = visitor()
+        assert seen.body == f"ä &lt;ö&gt; {name}."
+        assert int(seen.headers.get("Content-Length", len(seen.body.encode()))) == len(seen.body.encode())
+    assert site.renders == 1
+
+
+def test_a_block_shows_messages_and_holds_a_form(site, accepts):
+    is_django = isinstance(site, DjangoSite)
+    messages = "messages" if is_django else "get_flashed_messages()"
+    site.templates["block.html"] = f"{{% for each in {messages} %}}{{{{ each }}}}{{% endfor %}}"
+    site.page(lambda r: r.render("{% uncached 'block.html' %}"))
+    visitor = site.visitor()
+    for _ in range(2):
+        visitor("/flash?text=saved")
+        assert [visitor().body, visitor().body, site.get().body] == ["saved", "", ""]
+    assert site.renders == 1
+
+
+@pytest.mark.parametrize("value", [Markup("<b>"), datetime.date(2020, 1, 2), {"a": [1, None]}], ids=repr)
+def test_a_block_gets_its_values_as_they_were_given(site, value):
+    site.templates["block.html"] = "{{ value }}"
+    for path in ("page", "bare"):
+        site.page(lambda r: r.render("{% uncached 'block.html' value=v %}", v=value), path=path, cached=path == "page")
+    assert [site.get().body, site.get().body] == [site.get("/bare").body] * 2 and site.get().cache == HIT
+
+
+def test_a_value_that_cannot_be_stored(site):
+    site.templates["block.html"] = "{{ value.a }}"
+    site.page(lambda r: r.render("{% uncached 'block.html' value=v %}", v={"a": 1, "b": lambda: 2}))
+    assert [(seen.body, "cannot be stored" in seen.cache) for seen in (site.get(), site.get())] == [("1", True)] * 2
+
+
+AROUND = {
+    "json": lambda r, tag: json.dumps(r.render(tag)),
+    "capitals": lambda r, tag: r.render(tag).upper(),
+    "once of each": lambda r, tag: (text := r.render(tag)) + text.upper(),
+    "dropped": lambda r, tag: r.render(tag) and "",
+    "a fragment": lambda r, tag: r.render(
+        f"{{% cache 60{' ' if hasattr(r.request, 'META') else ', '}'f' %}}{tag}{{% endcache %}}"
+    ),
+    "not stored": lambda r, tag: Reply(r.render(tag), 403),
+}
+
+
+@pytest.mark.parametrize("case", AROUND)
+def test_whatever_happens_around_a_block_each_visitor_gets_what_the_bare_view_gives(site, case):
+    site.templates["greeting.html"] = GREETING
+    for path in ("page", "bare"):
+        view = lambda r: AROUND[case](r, "{% uncached 'greeting.html' %}")  # noqa: E731
+        site.page(view, path=path, cached=path == "page", scope="public")
+    for name in "aba":
+        member = site.member(name)
+        assert member().body == member("/bare").body
+        assert case == "dropped" or name in member().body.lower()
+
+
+def test_no_text_passes_for_a_block(site):
+    seen = []
+    site.templates["greeting.html"] = GREETING
+
+    def view(r):
+        seen.append(r.render("{% uncached 'greeting.html' %}"))
+        return "|".join(seen)
+
+    site.page(view, scope="public")
+    site.get()
+    site.guard.purge_url("/page")
+    assert [site.member(name)().body for name in "ab"] == [f"{seen[0]}| a", f"{seen[0]}| b"]
+
+
+def test_a_block_that_reads_what_its_view_left(site):
+    site.templates["block.html"] = "{{ request.title }}"
+    site.page(lambda r: setattr(r.request, "title", "tea") or r.render("{% uncached 'block.html' %}"))
+    assert [(seen.body, "leaves request:title" in seen.cache) for seen in (site.get(), site.get())] == [
+        ("tea", True)
+    ] * 2
+
+
+def test_a_block_that_fails_is_the_views_error(site):
+    site.page(lambda r: r.render("{% uncached 'absent.html' %}"))
+    assert [site.get().status for _ in range(2)] == [500, 500]
