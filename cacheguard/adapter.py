@@ -6,7 +6,7 @@ from cacheguard.config.policies import Declaration, PolicySpec
 from cacheguard.config.policy import PolicyFields, Seconds
 from cacheguard.filters.filter import FILTER_FIELDS
 from cacheguard.pages.blocks import jinja_extension, uncached
-from cacheguard.pages.decorators import beneath_checks, hands_result_on, inside, is_harmless, layers_of
+from cacheguard.pages.decorators import beneath_checks, hands_result_on, inside, is_harmless, layers_of, replacing
 from cacheguard.pages.describe import describe, fingerprint
 from cacheguard.pages.early import EarlyReads
 from cacheguard.pages.gaps import CSRF, Block
@@ -50,6 +50,6 @@ __all__ = [
     "digest", "escape_glob", "fingerprint", "follower_of", "from_database", "from_url", "hands_result_on", "holding",
     "inside", "is_harmless", "jinja_extension", "keeps_parameter", "key_text", "layers_of", "names_a_user",
     "note_context", "note_unshared", "only_watches", "own_dict", "passes_arguments_on", "refusal_page", "rendering",
-    "reraise_interruption", "run", "running_loads", "settings", "swap_class", "table_name", "uncached", "view_identity",
-    "watching",
+    "replacing", "reraise_interruption", "run", "running_loads", "settings", "swap_class", "table_name", "uncached",
+    "view_identity", "watching",
 ]  # fmt: skip

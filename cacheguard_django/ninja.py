@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,19 +10,24 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction
 
 from cacheguard import Unavailable
-from cacheguard.adapter import refusal_page
+from cacheguard.adapter import refusal_page, replacing
 
 from . import private
 
 
-def around_operations(view: Any, cache: Callable[[Any], Any]) -> Any:
-    """A copy of one of ninja's views, or of an operation's `run`, with the cache beneath its checks. Else None."""
-    if not str(getattr(view, "__module__", "")).startswith("ninja.operation"):
-        return None
-    if hasattr(operation := getattr(view, "__self__", None), "view_func"):
-        return _checked(operation, cache)
+def has_ninjas_checks(view: Any) -> bool:
+    """Whether it is one of ninja's views, or an operation's `run`, beneath any decorators."""
+    inner = inspect.unwrap(view)
+    return hasattr(getattr(inner, "__self__", None), "view_func") or private.ninja_path(inner) is not None
+
+
+def beneath_ninjas_checks(view: Any, cache: Callable[[Any], Any]) -> Any:
+    return replacing(view, inspect.unwrap(view), functools.partial(_with_cache, cache=cache))
+
+
+def _with_cache(view: Any, cache: Callable[[Any], Any]) -> Any:
     if (path := private.ninja_path(view)) is None:
-        return None
+        return _checked(view.__self__, cache)
     path = copy.copy(path)
     path.operations = list(map(copy.copy, path.operations))
     for operation in path.operations:

@@ -217,8 +217,8 @@ def watch_csrf_tokens(on_token: Callable[[str], None]) -> None:
 
 def ninja_path(view: Any) -> Any:
     """The PathView behind a view function of django-ninja's."""
-    path = inspect.getclosurevars(view).nonlocals.get("self") if inspect.isfunction(view) else None
-    return path if hasattr(path, "operations") else None
+    is_ninjas = inspect.isfunction(view) and view.__code__.co_qualname.startswith("PathView.get_view.")
+    return inspect.getclosurevars(view).nonlocals["self"] if is_ninjas else None
 
 
 def run_ninja_checks(operation: Any, request: Any) -> Any:
@@ -283,6 +283,7 @@ def _lazy_text(text: Any) -> str:
     return key_text((function.__name__, *given) if is_translation else str(text))
 
 
+DESCRIBERS["rest_framework_simplejwt.tokens.Token"] = lambda token: key_text(token.payload)
 DESCRIBERS["django.utils.functional.Promise"] = _lazy_text
 
 

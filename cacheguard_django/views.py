@@ -27,7 +27,7 @@ from cacheguard.adapter import (
 
 from . import private
 from .class_views import handler_visit, instance_of, may_check, policy_of
-from .ninja import answer_refusals, around_operations
+from .ninja import answer_refusals, beneath_ninjas_checks, has_ninjas_checks
 from .orm import Models
 from .queries import label, sharing_queries
 from .scope import current_request
@@ -65,12 +65,13 @@ def cached_view(policy: Any = None, *, models: Models = (), **fields: Any) -> An
 
 def wrap(view: Any, declaration: Declaration | None = None) -> Any:
     """A view without a declaration gets its policy from VIEWS."""
-    if copy := beneath_checks(view, cache := functools.partial(wrap, declaration=declaration)) or around_operations(
-        view, cache
+    is_ninjas = has_ninjas_checks(view)
+    if copy := (beneath_ninjas_checks if is_ninjas else beneath_checks)(
+        view, functools.partial(wrap, declaration=declaration)
     ):
         copy.cacheguard_policy = declaration or _BY_NAME
         return copy
-    within = inside(view)
+    within = "check" if is_ninjas else inside(view)
     view_class, bound_to = getattr(view, "view_class", None) or getattr(view, "cls", None), instance_of(view)
     identity = view_identity(view) if declaration and bound_to is None else ""
 
@@ -201,7 +202,7 @@ def _on_routed(match: Any) -> None:
 def _route(view: Any) -> tuple[Declaration | None, bool]:
     """Its policy, and whether nothing but Django's own code would run outside a cache on it."""
     cls, layers = getattr(view, "view_class", None) or getattr(view, "cls", None), list(layers_of(view))
-    is_function = not cls and private.ninja_path(layers[-1]) is None
+    is_function = not cls and not has_ninjas_checks(view)
     return policy_of(view), is_function and all(is_cache(layer) or is_harmless(layer) for layer in layers[:-1])
 
 

@@ -83,8 +83,11 @@ class DjangoVisit(Visit):
             return None
         return private.unwrapped(user) if getattr(user, "is_authenticated", True) else None
 
-    def is_authenticated(self) -> bool:
-        return self._own.get("auth") is not None or self._user() is not None
+    def has_user(self) -> bool:
+        return self._user() is not None
+
+    def has_token(self) -> bool:
+        return self._own.get("auth") is not None
 
     def session_names_a_user(self) -> bool:
         return self._has_session() and super().session_names_a_user()

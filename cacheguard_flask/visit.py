@@ -60,8 +60,11 @@ class FlaskVisit(Visit):
         given = [(name, value) for name, value in self.arguments.items() if defaults.get(name, self) is not value]
         return f"{chosen} {key_text((args, given))}"
 
-    def is_authenticated(self) -> bool:
-        return bool(self._globals.get(private.JWT)) or current_user(self._app, self._globals) is not None
+    def has_user(self) -> bool:
+        return current_user(self._app, self._globals) is not None
+
+    def has_token(self) -> bool:
+        return bool(self._globals.get(private.JWT))
 
     def session_names_a_user(self) -> bool:
         return bool(self._session) and super().session_names_a_user()

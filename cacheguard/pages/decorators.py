@@ -40,12 +40,13 @@ def layers_of(view: Any) -> Iterator[Any]:
 
 
 def is_harmless(layer: Any) -> bool:
-    held = [each for name, each in _variables(layer).items() if name in _APPLIES]
+    if not module_of(layer).startswith(_HARMLESS):
+        return False
+    helpers = [each for each in _variables(layer).values() if each is not getattr(layer, "__wrapped__", None)]
+    held = [thing for each in (layer, *helpers) for name, thing in _variables(each).items() if name in _APPLIES]
     applied = [each for thing in held for each in (thing if type(thing) in (list, tuple) else [thing])]
     # A context manager that was made from a generator is as harmless as that is.
-    return all(module_of(getattr(each, "func", each)).startswith(_HARMLESS) for each in applied) and module_of(
-        layer
-    ).startswith(_HARMLESS)
+    return all(module_of(getattr(each, "func", each)).startswith(_HARMLESS) for each in applied)
 
 
 def may_check(layer: Any) -> bool:
@@ -88,15 +89,21 @@ def inside(view: Any) -> Inside:
 
 
 def beneath_checks(view: Any, cache: Callable[[Any], Any]) -> Any:
-    """A copy of the view's decorators, with the cache beneath the last that may be a check.
+    """A copy of the view's decorators, with the cache beneath the last that may be a check. None if there is none."""
+    *wrappers, _ = layers_of(view)
+    checks = [layer for layer in wrappers if may_check(layer)]
+    return replacing(view, checks[-1].__wrapped__, cache) if checks else None
 
-    None if there is no such decorator, or if one of those to be copied is not a plain function around the next.
-    """
-    layers = list(layers_of(view))
-    depth = max((index + 1 for index, layer in enumerate(layers[:-1]) if may_check(layer)), default=0)
-    if not depth or type(view) is not FunctionType or not all(map(_name_of_inner, layers[:depth])):
-        return None
-    return functools.reduce(_around, reversed(layers[:depth]), cache(layers[depth - 1].__wrapped__))
+
+def replacing(view: Any, inner: Any, replace: Callable[[Any], Any]) -> Any:
+    """A copy of the view's decorators around another function. None unless each is a plain function around the next."""
+    layers = []
+    while view is not inner:
+        if not _name_of_inner(view):
+            return None
+        layers.append(view)
+        view = view.__wrapped__
+    return functools.reduce(_around, reversed(layers), replace(inner))
 
 
 def _around(inner: Any, layer: Any) -> Any:

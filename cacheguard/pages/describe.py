@@ -72,7 +72,7 @@ def describe(thing: object, watched: Collection[int] = (), settled: bool = False
             return repr(part)
         if type(part) is types.FunctionType and "<" not in part.__qualname__:
             return f"{part.__module__}.{part.__qualname__}"
-        with contextlib.suppress(TypeError):
+        with contextlib.suppress(TypeError, AttributeError):  # the second, if it claims to have every attribute
             return fingerprint(part) if _is_row(part) else key_text(part)
         if id(part) in seen:
             return f"part {seen[id(part)][0]}"
@@ -115,7 +115,12 @@ def fingerprint(thing: Any) -> str:
     """
     if not hasattr(thing, "__dict__") or getattr(thing, "is_anonymous", None) is True:
         return key_text(thing)
-    identity = f"{thing.__class__.__qualname__} {thing.get_id()}" if hasattr(thing, "get_id") else key_text(thing)
+    if hasattr(thing.__class__, "get_id"):
+        identity = f"{thing.__class__.__qualname__} {thing.get_id()}"
+    elif _is_row(thing):
+        identity = key_text(thing)
+    else:
+        return describe(thing)
     rows, seen, texts = [thing], {id(thing)}, []
     for row in rows:
         for name, value in sorted(_loaded_fields(row).items()):
@@ -131,7 +136,7 @@ def fingerprint(thing: Any) -> str:
 
 
 def _is_row(thing: object) -> bool:
-    return hasattr(type(thing), "_meta") and hasattr(type(thing), "pk") or hasattr(type(thing), "__mapper__")
+    return hasattr(kind := thing.__class__, "_meta") and hasattr(kind, "pk") or hasattr(kind, "__mapper__")
 
 
 def _loaded_fields(row: Any) -> dict[str, Any]:

@@ -23,7 +23,7 @@ _KNOWN = (
     *MONITORS, "django.", "rest_framework.", "rest_framework_simplejwt.", "ninja.", "flask.", "flask_babel.",
     "flask_jwt_extended.", "flask_limiter.", "flask_login.", "flask_principal.", "flask_smorest.", "flask_wtf.",
     "allauth.", "axes.", "corsheaders.", "debug_toolbar.", "django_prometheus.", "django_ratelimit.",
-    "django_structlog.", "whitenoise.",
+    "django_guid.", "django_structlog.", "log_request_id.", "python_ipware.", "whitenoise.",
 )  # fmt: skip
 _REQUEST_ID = r"\w*(REQUEST_?(ID|START)|CORRELATION|TRACE|B3|DATADOG)\w*|HTTP_(BAGGAGE|CF_RAY|X_AMZ_CF_ID|X_VARNISH)"
 _ADDRESS = r"REMOTE_(ADDR|HOST|PORT)|HTTP_(X_)?FORWARDED(_FOR)?|HTTP_\w*(REAL|CLIENT|CONNECTING)_IP"
@@ -88,7 +88,7 @@ class EarlyReads(Listener):
             kind, _, key = name.partition(":")
             if name in ("query", "query?") and (vary.query is not None or vary.ignore_query):
                 text = query
-            if text and key not in ignored and (kind != "query" or not key or keeps_parameter(key, vary)):
+            if text and (key or kind) not in ignored and (kind != "query" or not key or keeps_parameter(key, vary)):
                 values[name] = text
         return values
 

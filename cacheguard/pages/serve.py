@@ -261,8 +261,7 @@ def _who_asks(view: CachedView, visit: Visit) -> tuple[str | None, str]:
     except TypeError:
         return "has a user who cannot be told from others", ""
     if "HTTP_AUTHORIZATION" in environ or environ.get("REMOTE_USER"):
-        # A user whom the session names says nothing of whether the header has been checked.
-        if user is None and (scope != "public" or not visit.is_authenticated() or visit.session_names_a_user()):
+        if user is None and not (scope == "public" and visit.has_checked_credentials()):
             return "has credentials", ""
     if scope == "anonymous" and visit.is_member():
         return "has a user", ""

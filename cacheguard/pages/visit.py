@@ -50,11 +50,19 @@ class Visit(ABC):
         """Text that names the authenticated user and their state. None for a guest."""
 
     @abstractmethod
-    def is_authenticated(self) -> bool:
-        """Whether code outside the cache has found a user, or accepted a key or a token."""
+    def has_user(self) -> bool:
+        """Whether code outside the cache has authenticated one."""
+
+    @abstractmethod
+    def has_token(self) -> bool:
+        """Whether an API framework has accepted its key or token."""
 
     def is_member(self) -> bool:
-        return self.is_authenticated() or self.session_names_a_user()
+        return self.has_token() or self.has_user() or self.session_names_a_user()
+
+    def has_checked_credentials(self) -> bool:
+        """A user whom the session names says nothing of whether the Authorization header has been checked."""
+        return self.has_token() or (self.has_user() and not self.session_names_a_user())
 
     def session_names_a_user(self) -> bool:
         session = self.mapping("session")

@@ -16,7 +16,16 @@ LOG_METHODS = frozenset({"debug", "info", "warning", "error", "exception", "crit
 
 _NAMES_A_LOGGER = re.compile(r"(?:^|_|get)(?:log|logger|logging)$", re.I).search
 _REQUEST = re.compile(r"(?:^|_)(?:request|req|g)$").search
-_AWAITS = ("GET_AWAITABLE", "LOAD_CONST", "SEND", "YIELD_VALUE", "RESUME", "JUMP_BACKWARD_NO_INTERRUPT", "END_SEND")
+_AWAITS = (
+    "GET_AWAITABLE",
+    "LOAD_CONST",
+    "SEND",
+    "YIELD_VALUE",
+    "RESUME",
+    "JUMP_BACKWARD_NO_INTERRUPT",
+    "END_SEND",
+    "CLEANUP_THROW",
+)
 _CALLS = ("CALL", "CALL_KW", "CALL_FUNCTION_EX")
 
 
@@ -86,17 +95,17 @@ def _ends_a_statement(step: dis.Instruction) -> bool:
 def returns_result_of(code: CodeType, name: str) -> bool:
     """Whether it calls `name`, and always returns what that gave at once, untouched."""
     steps = _steps(code)
+    kinds, at = [step.opname for step in steps], {step.offset: step.opname for step in steps}
     for index in (loads := _loads(steps, name)):
-        rest = [step.opname for step in steps[index:]]
-        statement = rest[: next((n for n, step in enumerate(steps[index:]) if _ends_a_statement(step)), 0) + 1]
+        end = next((n for n in range(index, len(steps)) if _ends_a_statement(steps[n])), index)
+        calls = [n for n in range(index, end) if kinds[n] in _CALLS]
         # In `ensure_sync(view)(*args)` the view's own call is the one with the stars.
-        calls = [n for n, kind in enumerate(statement) if kind == _CALLS[-1]] or [
-            n for n, kind in enumerate(statement) if kind in _CALLS
-        ]
-        if "RETURN_VALUE" in statement:
-            if not calls or any(kind not in (*_AWAITS, "CLEANUP_THROW") for kind in statement[calls[0] + 1 : -1]):
-                return False
-        elif index == loads[-1] or _CALLS[-1] in statement:  # an earlier use may only ask for the view's name
+        starred = [n for n in calls if kinds[n] == _CALLS[-1]]
+        if not starred and index != loads[-1] and kinds[end] != "RETURN_VALUE":
+            continue  # it only asks for the view's name, or hands the view to a helper
+        after = (step for step in steps[(starred or calls or [end])[0] + 1 :] if step.opname not in _AWAITS)
+        following = next(after, steps[0])
+        if (at[following.argval] if following.opname == "JUMP_FORWARD" else following.opname) != "RETURN_VALUE":
             return False
     return bool(loads)
 

@@ -3,6 +3,7 @@
 import asyncio
 
 import django
+import jinja2
 import pytest
 from django.contrib.auth.decorators import login_required, permission_required, user_passes_test
 from django.contrib.auth.mixins import UserPassesTestMixin
@@ -18,6 +19,7 @@ from django.utils.decorators import method_decorator
 from django.utils.deprecation import MiddlewareMixin
 from django.utils.module_loading import import_string
 from django.views import View
+from django.views.decorators.cache import cache_page
 from django.views.decorators.clickjacking import xframe_options_exempt
 from django.views.decorators.csrf import csrf_protect, ensure_csrf_cookie
 from rest_framework import authentication, exceptions, permissions, viewsets
@@ -26,6 +28,7 @@ from rest_framework.response import Response
 from rest_framework.views import APIView
 
 from cacheguard_django import cached_view
+from tests.sites import django_urls
 
 pytestmark = pytest.mark.django_db(transaction=True)
 STORED, HIT = "cacheguard; fwd=uri-miss; stored", "cacheguard; hit"
@@ -414,3 +417,81 @@ def test_a_dispatch_of_the_sites_own_can_still_change_the_context(route):
 
     route("page", Greeting.as_view(), "per-user")
     assert [Client().get("/page").content for _ in range(2)] == [b"set late"] * 2
+
+
+class Counting(MiddlewareMixin):
+    calls = []
+
+    def process_template_response(self, request, response):
+        self.calls.append(response.is_rendered)
+        return response
+
+
+@pytest.mark.parametrize("asgi", [False, True], ids=["wsgi", "asgi"])
+@pytest.mark.parametrize("kind", ["class, in VIEWS", "async class, decorated", "rest class, in VIEWS"])
+def test_a_template_hook_runs_once_before_the_render_and_the_page_is_stored(route, settings, kind, asgi):
+    settings.MIDDLEWARE, Counting.calls[:] = [f"{__name__}.Counting", *settings.MIDDLEWARE], []
+    name, view = view_kinds()[kind]
+    route("page", view, name)
+    responses = [asyncio.run(AsyncClient().get("/page")) if asgi else Client().get("/page") for _ in range(2)]
+    assert [response["Cache-Status"] for response in responses] == [STORED, HIT] and Counting.calls == [False]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_under_asgi_sessions_and_blocks_may_query(route, settings, is_async):
+    settings.SESSION_ENGINE = "django.contrib.sessions.backends.db"
+    django_urls.templates["account.html"] = "{{ user.username }} "
+
+    def view(request):
+        return template(request, "{% load cacheguard %}{{ request.session.a }}{% uncached 'account.html' %}")
+
+    async def later(request):
+        return view(request)
+
+    route("page", cached_view(scope="public")(later if is_async else view))
+    responses = [asyncio.run(member(name, AsyncClient).get("/page")) for name in "ab"]
+    assert [(r.content, r["Cache-Status"]) for r in responses] == [(b"a ", STORED), (b"b ", HIT)]
+
+
+def test_a_user_whom_middleware_keeps_in_a_thread_local_is_seen_there(route):
+    kept = []
+    django_urls.hooks.append(lambda request: kept.append(request.user))
+    route("page", cached_view(scope="public")(lambda request: HttpResponse(kept[-1].username)))
+    assert [member(name).get("/page").content for name in "ab"] == [b"a", b"b"]
+
+
+def test_a_page_that_read_a_guests_session_ends_with_its_rows(route):
+    route("page", cached_view(lambda request: HttpResponse(User.objects.get(username=request.session["name"]).email)))
+    User.objects.create(username="basket", email="old")
+    (client := Client()).get("/remember?name=basket")
+    assert [status(client), status(client)] == [STORED, HIT]
+    User.objects.update(email="new")
+    assert client.get("/page").content == b"new"
+
+
+def test_a_view_that_leaves_another_language_active(route):
+    route("page", cached_view(lambda request: translation.activate("de") or HttpResponse()))
+    assert [Client().get("/page")["Content-Language"] for _ in range(2)] == ["de"] * 2
+
+
+@pytest.mark.parametrize("around", ["language", "cache_page"])
+def test_a_block_renders_in_place_where_a_hit_could_not_do_the_same(route, settings, around):
+    settings.CACHES = {**settings.CACHES, "other": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}}
+    django_urls.templates["day.html"] = "{% load i18n %}{% translate 'Monday' %}"
+    text = "{% uncached 'day.html' %}"
+    text = f"{{% language 'de' %}}{text}{{% endlanguage %}}" if around == "language" else text
+
+    def view(request):
+        return template(request, "{% load i18n cacheguard %}" + text).render()
+
+    route("page", cached_view(view if around == "language" else cache_page(60, cache="other")(view)))
+    assert {Client().get("/page").content for _ in range(3)} == {b"Montag" if around == "language" else b"Monday"}
+
+
+def test_a_block_in_djangos_jinja_backend(route, settings):
+    loader = jinja2.DictLoader({"page": "{% uncached 'name' mark='<' %}", "name": "{{ mark }}{{ request.user }}"})
+    options = {"loader": loader, "extensions": ["cacheguard_django.jinja.UncachedTag"]}
+    settings.TEMPLATES = [{"BACKEND": "django.template.backends.jinja2.Jinja2", "OPTIONS": options}]
+    route("page", cached_view(scope="public")(lambda request: TemplateResponse(request, "page")))
+    responses = [member(name).get("/page") for name in "ab"]
+    assert [(r.content, r["Cache-Status"]) for r in responses] == [(b"&lt;a", STORED), (b"&lt;b", HIT)]

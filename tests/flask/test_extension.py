@@ -4,8 +4,10 @@ import functools
 import secrets
 
 import flask
+import flask_babel
 import flask_caching
 import flask_login
+import jinja2
 import pytest
 from flask.views import MethodView
 from werkzeug.exceptions import NotFound
@@ -257,3 +259,46 @@ def test_a_revoked_key_is_refused_by_a_decorator_inside_the_cache(make_app):
     assert app.test_client().get("/page", headers={"X-Key": "k"}).text == "secret"
     keys.clear()
     assert app.test_client().get("/page", headers={"X-Key": "k"}).status_code == 401
+
+
+@pytest.mark.parametrize("chosen", ["in a hook", "by the template", "by the view"])
+def test_pages_differ_by_babels_locale_and_not_by_all_that_was_read_for_it(make_app, chosen):
+    app = make_app()
+    flask_babel.Babel(
+        app, locale_selector=lambda: flask.g.get("language") or flask.request.accept_languages.best_match(["en", "de"])
+    )
+    app.before_request(lambda: chosen == "in a hook" and flask_babel.get_locale() and None or None)
+
+    @app.get("/page")
+    @cached_view
+    def page():
+        flask.g.language = flask.request.args.get("language") if chosen == "by the view" else None
+        return flask_babel.format_decimal(1.5)
+
+    def get(accepted, query=""):
+        response = app.test_client().get(f"/page{query}", headers={"Accept-Language": accepted})
+        return response.text, response.headers["Cache-Status"]
+
+    assert [get("de"), get("en"), get("de-AT,de;q=0.9")] == [("1,5", STORED), ("1.5", STORED), ("1,5", HIT)]
+    if chosen == "by the view":
+        assert [get("en", "?language=de"), get("en", "?language=de")] == [("1,5", STORED), ("1,5", HIT)]
+
+
+def test_a_parsed_header_that_a_hook_replaces(make_app):
+    app, agents = make_app(), iter("aba")
+    app.before_request(lambda: setattr(flask.request, "user_agent", next(agents)))
+    app.add_url_rule("/page", "page", cached_view(lambda: flask.request.user_agent))
+    assert [app.test_client().get("/page").text for _ in range(3)] == list("aba")
+
+
+@pytest.mark.parametrize("form", [str, flask.Response, lambda text: (text, 200)], ids=range(3))
+def test_a_decorator_outside_the_cache_gets_the_gaps_filled(make_app, form):
+    app = make_app()
+    app.jinja_loader = jinja2.DictLoader({"name.html": "{{ request.args.name }}"})
+    view = cached_view(lambda: form(flask.render_template_string("{% uncached 'name.html' %}")))
+    app.add_url_rule("/page", "page", functools.wraps(view)(lambda: flask.make_response(view()).text.upper()))
+    responses = [app.test_client().get(f"/page?name={name}") for name in ("a", "bc")]
+    assert [(r.text, r.headers["Cache-Status"], r.headers["Cache-Control"]) for r in responses] == [
+        ("A", STORED, "private"),
+        ("BC", HIT, "private"),
+    ]

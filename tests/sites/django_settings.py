@@ -2,7 +2,7 @@ import json
 import os
 import tempfile
 
-SECRET_KEY = "tests"
+SECRET_KEY = "tests" * 8
 ALLOWED_HOSTS = ["*"]
 ROOT_URLCONF = "tests.sites.django_urls"
 DEFAULT_AUTO_FIELD = "django.db.models.AutoField"

@@ -1,6 +1,6 @@
 """A Django site and a Flask site, each with the packages that most sites run, for a test that has its own process.
 
-Each module has `open_site(redis_url)`, whose result makes clients for the cached site and for the same site uncached.
+Each module has a `Site`, which makes clients for the cached site and for the same site uncached.
 """
 
 import random
@@ -49,7 +49,7 @@ def varies(answer):
 
 
 def run(site, seed, requests):
-    """Returns the share of hits among the requests for pages, and among those for the API."""
+    """Returns the Cache-Status of each request for a page, and of each for the API."""
     chance = random.Random(seed)
     visitors, hits = [Visitor(site, chance, number) for number in range(60)], {"pages": [], "api": []}
     for number in range(requests):
@@ -61,7 +61,7 @@ def run(site, seed, requests):
             path += f"{'&' if '?' in path else '?'}{chance.choice(['gclid', 'fbclid', 'utm_source'])}={number}"
         if chance.random() < 0.02:
             visitor.get(chance.choice(["/basket?add=2", "/notice"]), {})
-        if number % 1000 == 500:
+        if number % 2000 == 1000:
             site.edit(number)
         cached, bare = visitor.get(path, headers)
         assert comparable(cached) == comparable(bare), (path, comparable(cached), comparable(bare))
@@ -70,6 +70,4 @@ def run(site, seed, requests):
         if kind == "pages" and cached[0] == 200 and chance.random() < 0.1:
             name, token = re.search(r'name="(csrf\w+)"[^>]* value="([^"]+)', cached[2]).groups()
             assert [client.post("/subscribe", {name: token}) for client in visitor.clients] == [200, site.refuses]
-    return {
-        kind: sum(each.startswith("cacheguard; hit") for each in seen) / len(seen) for kind, seen in hits.items()
-    }, hits
+    return hits

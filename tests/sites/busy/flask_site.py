@@ -171,7 +171,7 @@ class Site:
 
     def __init__(self, redis_url, directory):
         sentry_sdk.init(dsn="", traces_sample_rate=1.0)
-        logger.setLevel(logging.INFO), logger.addFilter(LogFilter())
+        logger.setLevel(logging.INFO), logger.addFilter(LogFilter()), logger.addHandler(logging.NullHandler())
         public, self._revoked = {"scope": "public", "live": True}, set()
         views = {"shop.*": public, "api.*": public, "restx.*": public, "mine": "per_user"}
         self._apps = {
