@@ -203,13 +203,18 @@ def template_hooks(handler: Any, is_finished: Callable[[object], bool]) -> list[
     return [hook.cacheguard_hook for hook in hooks]
 
 
-def watch_csrf_tokens(on_token: Callable[[str], None]) -> None:
-    """`get_token` is imported by name everywhere, but masks each token anew through this."""
+def watch_csrf_tokens(on_token: Callable[[str, bool], None]) -> None:
+    """`get_token` is imported by name everywhere, but masks each token anew through this.
+
+    `on_token` is also told whether `ensure_csrf_cookie` asked, which throws its token away.
+    """
     original = csrf._mask_cipher_secret
 
     @functools.wraps(original)
     def mask(secret: str) -> str:
-        on_token(token := original(secret))
+        on_token(
+            token := original(secret), sys._getframe(2).f_globals.get("__name__") == "django.views.decorators.csrf"
+        )
         return token
 
     csrf._mask_cipher_secret = mask

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
@@ -338,10 +337,10 @@ def uncached_block(template: str, values: Mapping[str, Any], request: Any = None
     return uncached(template, values, lambda block: render_to_string(template, dict(values), request), can_wait)
 
 
-def _note_token(token: str) -> None:
+def _note_token(token: str, is_for_cookie: bool) -> None:
     if recorder := rendering.get():
         recorder.gaps.tokens[token] = CSRF
-        if sys._getframe(3).f_globals["__name__"] == "django.views.decorators.csrf":  # ensure_csrf_cookie
+        if is_for_cookie:
             recorder.gaps.optional.add(token)
             recorder.gaps.unprinted.add(CSRF)
 

@@ -93,7 +93,7 @@ def _fields(thing: Any, settled: bool) -> dict[str, Any]:
     if type(thing) is object or any(
         base.__flags__ & (_WRITTEN_IN_PYTHON | _IMMUTABLE) != _WRITTEN_IN_PYTHON for base in bases
     ):
-        raise TypeError(f"a {type(thing).__name__} has state that cannot be seen")
+        raise TypeError(f"A {type(thing).__name__} cannot be looked into. Give its class a __cache_key__() method.")
     slots = [
         name for base in bases for name, member in vars(base).items() if type(member) is types.MemberDescriptorType
     ]

@@ -296,7 +296,7 @@ def test_a_decorator_outside_the_cache_gets_the_gaps_filled(make_app, form):
     app = make_app()
     app.jinja_loader = jinja2.DictLoader({"name.html": "{{ request.args.name }}"})
     view = cached_view(lambda: form(flask.render_template_string("{% uncached 'name.html' %}")))
-    app.add_url_rule("/page", "page", functools.wraps(view)(lambda: flask.make_response(view()).text.upper()))
+    app.add_url_rule("/page", "page", functools.wraps(view)(lambda: flask.make_response(view()).get_data().upper()))
     responses = [app.test_client().get(f"/page?name={name}") for name in ("a", "bc")]
     assert [(r.text, r.headers["Cache-Status"], r.headers["Cache-Control"]) for r in responses] == [
         ("A", STORED, "private"),

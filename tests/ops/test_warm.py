@@ -52,7 +52,7 @@ def test_the_summary_names_each_problem_and_one_failure_stops_nothing(site):
 
 
 def test_dry_run_force_and_rate(site):
-    site.page(lambda r: "page")
+    site.page(lambda r: r.query())
     listed = urls(site, *(f"/page?{n}" for n in range(6)))
     assert site.command("warm", "--dry-run", *listed) == (0, "\n".join([*listed, "6 listed\n"])) and site.renders == 0
     began = time.monotonic()
@@ -106,7 +106,7 @@ def test_a_sitemap_index_is_rendered_in_this_process(site):
 
 @pytest.mark.slow
 def test_the_pages_that_were_hottest_are_warmed_after_a_purge(site):
-    site.page(lambda r: "page")
+    site.page(lambda r: r.query())
     for query in ["hot"] * 30 + ["cold"]:
         site.get(f"/page?{query}")
     until(site.guard.parts.monitor.hot_pages, pause=0.05)

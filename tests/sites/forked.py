@@ -20,9 +20,9 @@ from .shared import slow_render  # noqa: E402
 
 if os.environ.get("SITE_AT_IMPORT") == "true":
     cache.get("anything")
-    cache.get("named:claimed")
     for _ in range(20):
         cache.get_or_set("price", lambda: "at import")
+    cache.get("named:claimed")  # last, or what is set there would count as made from the price
 else:
     cache.close()  # makes the backend, and no call
 THREADS_AT_IMPORT = [thread.name for thread in threading.enumerate() if thread.name.startswith("cacheguard")]

@@ -1,4 +1,4 @@
-"""Sites with over a dozen common packages, and a form, a nonce and a greeting in the layout, beside themselves uncached."""
+"""Sites with a dozen common packages and a form, a nonce and a greeting in the layout, beside themselves uncached."""
 
 import importlib
 from concurrent.futures import ProcessPoolExecutor

@@ -317,6 +317,8 @@ def test_in_flask_an_equal_session_makes_no_user():
             flask.session["language"] = "de"
             assert name() == key
             flask.g.user = types.SimpleNamespace(name=key)
+            assert name() == key
+            flask.g.user = object()
             with pytest.raises(ConfigurationError, match="__cache_key__"):
                 name()
 

@@ -191,8 +191,8 @@ class Router(PerProcess):
             if node.tracker.tracks:
                 node.tracker.forget(keys)
 
-    async def discover(self, io: IO) -> None:
-        """Find the servers, if that is still to do."""
+    async def discover(self, io: IO, timeout: float | None = None) -> None:
+        """Find the servers, if that is still to do. A call without a timeout has no fallback, so it waits longer."""
         check_fork()
         if not self.undiscovered:
             return
@@ -207,7 +207,7 @@ class Router(PerProcess):
                     discovery.fire()
 
             spawn("discovery", discover)
-        if self._discovery and not await io.wait(self._discovery, GUARDED_TIMEOUT):
+        if self._discovery and not await io.wait(self._discovery, timeout or 4 * GUARDED_TIMEOUT):
             self._discovery.fire()  # only the first callers wait for a sentinel that hangs
         self.undiscovered = False
 
