@@ -6,7 +6,7 @@ REST framework views always take this way, as do those with a `dispatch` or a de
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import takewhile
 from typing import Any
 
@@ -124,7 +124,7 @@ class RestVisit(HandlerVisit):
         return {id(self._rest), *super().watched_ids()}
 
     def obstacle(self) -> str | None:
-        if self._rest.auth is not None and self.policy.scope == "user" and self._user() is None:
+        if self._rest.auth is not None and self.policy.scope == "user" and self.current_user() is None:
             return "has credentials"
         if type(self._instance).finalize_response.__module__ != "rest_framework.views":
             return "has a finalize_response that may still change it"
@@ -135,6 +135,13 @@ class RestVisit(HandlerVisit):
         ):
             return "has object permissions"
         return super().obstacle()
+
+    def hooks(self, after: bool) -> Iterable[Any]:
+        view = self._instance
+        checks = (
+            () if after else (type(view).initial, *map(type, [*self._rest.authenticators, *view.get_permissions()]))
+        )
+        return [*super().hooks(after), *checks]
 
     def other_value(self, name: str) -> str:
         return describe(self._rest.auth) if name == "auth" else super().other_value(name)

@@ -289,6 +289,7 @@ def _lazy_text(text: Any) -> str:
 
 
 DESCRIBERS["rest_framework_simplejwt.tokens.Token"] = lambda token: key_text(token.payload)
+DESCRIBERS["django.db.models.fields.files.FieldFile"] = lambda file: repr(file.name)
 DESCRIBERS["django.utils.functional.Promise"] = _lazy_text
 
 

@@ -61,7 +61,12 @@ def _has_other(paths: tuple[str, ...]) -> bool:
 
 
 def middleware() -> list[Any]:
-    return list(map(import_string, settings.MIDDLEWARE))
+    return _imported(tuple(settings.MIDDLEWARE))
+
+
+@functools.cache
+def _imported(paths: tuple[str, ...]) -> list[Any]:
+    return list(map(import_string, paths))
 
 
 private.during_requests(served, Served, Served.stop_watching)

@@ -75,15 +75,11 @@ class DjangoVisit(Visit):
         session = self._own.get("session")
         return session is not None and (session.session_key is not None or session.modified)
 
-    def _user(self) -> Any:
-        """The authenticated user, or None."""
+    def current_user(self) -> Any:
         user = self._own.get("user")
         if user is None or (not self._has_session() and private.is_from_session(user)):
             return None
         return private.unwrapped(user) if getattr(user, "is_authenticated", True) else None
-
-    def has_user(self) -> bool:
-        return self._user() is not None
 
     def has_token(self) -> bool:
         return self._own.get("auth") is not None
@@ -94,7 +90,7 @@ class DjangoVisit(Visit):
     def user(self) -> str | None:
         if (key := self._own.get("auth")) is not None and not self.is_at_handler:  # ninja's, which may be the user
             return describe(key)
-        return None if (user := self._user()) is None else fingerprint(user)
+        return None if (user := self.current_user()) is None else fingerprint(user)
 
     def obstacle(self) -> str | None:
         if self.early is None and self._own.get("resolver_match") and has_other_middleware():
@@ -126,7 +122,7 @@ class DjangoVisit(Visit):
     def other_value(self, name: str) -> str:
         if name == "messages":
             return str(len(self._own.get(private.MESSAGES, ())))
-        if (user := self._user()) is None:
+        if (user := self.current_user()) is None:
             return "anonymous"
         return repr(sorted(user.get_all_permissions())) if name == "permissions" else fingerprint(user)
 
@@ -148,7 +144,7 @@ class DjangoVisit(Visit):
     async def render(self, io: IO, recorder: Recorder) -> Rendered:
         self.is_routed = self._is_routed()
         if io.is_async:  # reads are noted from the loop, where no query may run
-            await self.blocking(io, lambda: (self.value("session"), self.value("messages"), self._user()))
+            await self.blocking(io, lambda: (self.value("session"), self.value("messages"), self.current_user()))
         recorder.locale = current_locale()
         with self.watch(recorder):
             try:
@@ -199,7 +195,7 @@ class DjangoVisit(Visit):
     def _may_still_change(self) -> bool:
         return not all(is_harmless(layer) or hands_result_on(layer) for layer in self._outside())
 
-    def later_code(self) -> Iterable[Any]:
+    def hooks(self, after: bool) -> Iterable[Any]:
         return [*middleware(), *self._outside()]
 
     async def _finish(self, io: IO, response: Any) -> Any:
@@ -288,7 +284,7 @@ class DjangoVisit(Visit):
             recorder.refuse("replaces the user or the session")
         if recorder.values.get("messages", "0") != "0" or len(getattr(messages, private.QUEUED_MESSAGES, ())) != queued:
             recorder.refuse("shows or adds messages")
-        if "user" in recorder.values and hasattr(self._user(), private.PERMISSIONS_CACHE):
+        if "user" in recorder.values and hasattr(self.current_user(), private.PERMISSIONS_CACHE):
             recorder.count("permissions")
         asked = self.environ.get("CSRF_COOKIE_NEEDS_UPDATE") and not had_asked
         if (asked and not recorder.gaps.tokens) or secret not in (None, self.environ.get("CSRF_COOKIE")):

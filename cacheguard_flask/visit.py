@@ -60,8 +60,8 @@ class FlaskVisit(Visit):
         given = [(name, value) for name, value in self.arguments.items() if defaults.get(name, self) is not value]
         return f"{chosen} {key_text((args, given))}"
 
-    def has_user(self) -> bool:
-        return current_user(self._app, self._globals) is not None
+    def current_user(self) -> Any:
+        return current_user(self._app, self._globals)
 
     def has_token(self) -> bool:
         return bool(self._globals.get(private.JWT))
@@ -131,13 +131,13 @@ class FlaskVisit(Visit):
     def is_refusal(self, error: Exception) -> bool:
         return isinstance(error, HTTPException) and (error.code or 0) < 500
 
-    def later_code(self) -> Iterable[Any]:
-        hooks = self._app.after_request_funcs
-        after = [hook for name in (None, *self._request.blueprints) for hook in hooks.get(name, ())]
+    def hooks(self, after: bool) -> Iterable[Any]:
+        hooks = self._app.after_request_funcs if after else self._app.before_request_funcs
+        own = [hook for name in (None, *self._request.blueprints) for hook in hooks.get(name, ())]
         routed, within = self._app.view_functions.get(self._request.endpoint), list(layers_of(self._view))
         handler = getattr(getattr(routed, "view_class", None), "get", None) if self._args else None
         outside = (takewhile(lambda layer: layer not in within, layers_of(each)) for each in (routed, handler))
-        return [*after, *(layer for layers in outside for layer in layers)]
+        return [*own, *(layer for layers in outside for layer in layers)]
 
     @contextlib.contextmanager
     def trimmed(self) -> Iterator[None]:

@@ -1,18 +1,15 @@
 """A hit skips all that is inside the cache. So the cache goes beneath each decorator that may be a check or a limit."""
 
 import functools
-import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any, Literal
 
 from cacheguard.runtime.code import (
     MONITORS,
-    attributes_used,
     contents,
     may_stop_before,
     module_of,
-    reachable,
     returns_result_of,
 )
 
@@ -23,8 +20,6 @@ _HARMLESS = (
     "rest_framework.", "flask.", "flask_caching.", "flask_compress.", "flask_cors.", "flask_restful.", "flask_restx.",
     "flask_smorest.", "webargs.",
 )  # fmt: skip
-_FRAMEWORKS = ("cacheguard", "django.", "rest_framework.", "flask.", "werkzeug.", "jinja2.", *MONITORS)
-_AFTER_VIEWS = ("__call__", "__acall__", "process_response")
 _APPLIES = ("decorators", "middleware", "self")  # variables in which a framework's wrapper holds the site's code
 
 Inside = Literal["", "decorator", "check"]
@@ -123,26 +118,3 @@ def _variables(layer: Any) -> dict[str, Any]:
 def _name_of_inner(layer: Any) -> str:
     inner = getattr(layer, "__wrapped__", layer)
     return next((name for name, thing in _variables(layer).items() if thing is inner), "")
-
-
-def needed_by(hooks: Iterable[Any]) -> set[str]:
-    """The names that this code may read of the request or of `g`. A hook is a function, a method or a class."""
-    return {name for hook in hooks for name in _needed_by(hook)}
-
-
-@functools.lru_cache(1024)
-def _needed_by(hook: Any) -> frozenset[str]:
-    hook = hook.func if isinstance(hook, functools.partial) else hook
-    owners = [getattr(hook, "__self__", hook)]
-    functions = [getattr(hook, "__func__", hook), *(inspect.getattr_static(hook, name, None) for name in _AFTER_VIEWS)]
-    wrapped = list(layers_of(hook))[1:]  # for a decorator, that is the view
-
-    def follows(function: FunctionType) -> bool:
-        return function not in wrapped and not module_of(function).startswith(_FRAMEWORKS)
-
-    names = set[str]()
-    for start in (each for each in functions if type(each) is FunctionType):
-        for function in reachable(start, owners, follows, _AFTER_VIEWS):
-            constants = (function.__globals__.get(name) for name in function.__code__.co_names)
-            names |= attributes_used(function.__code__)[0] | {each for each in constants if type(each) is str}
-    return frozenset(names)

@@ -63,7 +63,8 @@ def describe(thing: object, watched: Collection[int] = (), settled: bool = False
             return repr(part)
         if id(part) in watched or issubclass(type(part), Watched):
             return "watched"
-        kind = part.__class__
+        if (kind := part.__class__) is not type(part) and "_wrapped" in getattr(part, "__dict__", ()):
+            return text(part._wrapped)  # Django's lazy object, which asking for its class has just evaluated
         if isinstance(part, list | tuple):
             return f"{kind.__name__}({','.join(map(text, part))})"
         if isinstance(part, Mapping) and not hasattr(part, "lists"):
@@ -72,8 +73,11 @@ def describe(thing: object, watched: Collection[int] = (), settled: bool = False
             return repr(part)
         if type(part) is types.FunctionType and "<" not in part.__qualname__:
             return f"{part.__module__}.{part.__qualname__}"
-        with contextlib.suppress(TypeError, AttributeError):  # the second, if it claims to have every attribute
-            return fingerprint(part) if _is_row(part) else key_text(part)
+        if hasattr(kind, "_fetch_all") and part._result_cache is not None:  # a QuerySet that has run
+            return text(part._result_cache)
+        if not _is_row(part):
+            with contextlib.suppress(TypeError, AttributeError):  # the second, if it claims to have every attribute
+                return key_text(part)
         if id(part) in seen:
             return f"part {seen[id(part)][0]}"
         seen[id(part)] = (len(seen), part)
@@ -98,6 +102,8 @@ def _fields(thing: Any, settled: bool) -> dict[str, Any]:
         name for base in bases for name, member in vars(base).items() if type(member) is types.MemberDescriptorType
     ]
     fields = {name: getattr(thing, name, None) for name in slots} | getattr(thing, "__dict__", {})
+    if state := fields.pop("_sa_instance_state", None):  # SQLAlchemy's, which leads to the whole session
+        fields["_identity"] = state.identity
     if not settled:
         return fields
     return {name: value for name, value in fields.items() if name[0] != "_" and name not in _cached(thing.__class__)}

@@ -13,18 +13,12 @@ from typing import Any
 from cacheguard.config.policy import Vary
 from cacheguard.pages.callers import caller, reading_module
 from cacheguard.pages.describe import item_text
-from cacheguard.pages.listener import Listener, environ_name
+from cacheguard.pages.hooks import KNOWN
+from cacheguard.pages.listener import Listener, environ_name, names_a_user
 from cacheguard.pages.page import keeps_parameter
-from cacheguard.runtime.code import MONITORS
+from cacheguard.runtime.code import has_outlet
 from cacheguard.runtime.process import new_token
 
-# All that these hand to a view is on the request, where the render's watch sees it, or in the key.
-_KNOWN = (
-    *MONITORS, "django.", "rest_framework.", "rest_framework_simplejwt.", "ninja.", "flask.", "flask_babel.",
-    "flask_jwt_extended.", "flask_limiter.", "flask_login.", "flask_principal.", "flask_smorest.", "flask_wtf.",
-    "allauth.", "axes.", "corsheaders.", "debug_toolbar.", "django_prometheus.", "django_ratelimit.",
-    "django_guid.", "django_structlog.", "log_request_id.", "python_ipware.", "whitenoise.",
-)  # fmt: skip
 _REQUEST_ID = r"\w*(REQUEST_?(ID|START)|CORRELATION|TRACE|B3|DATADOG)\w*|HTTP_(BAGGAGE|CF_RAY|X_AMZ_CF_ID|X_VARNISH)"
 _ADDRESS = r"REMOTE_(ADDR|HOST|PORT)|HTTP_(X_)?FORWARDED(_FOR)?|HTTP_\w*(REAL|CLIENT|CONNECTING)_IP"
 _FOR_LOGS = re.compile(f"env:({_REQUEST_ID}|(?P<address>{_ADDRESS})|(?P<browser>HTTP_USER_AGENT))").fullmatch
@@ -52,7 +46,7 @@ class EarlyReads(Listener):
         if not self.undo:
             if self.successor:
                 self.successor.heard(name, mapping, key)
-        elif not self.busy and name not in self.values and not reading_module().startswith(_KNOWN):
+        elif not self.busy and name not in self.values and not reading_module().startswith(KNOWN):
             if name == "headers":
                 for each in list(mapping.keys()):
                     if type(mapping[each]) is str and (each.startswith("HTTP_") or "_" not in each and "." not in each):
@@ -68,6 +62,10 @@ class EarlyReads(Listener):
         reader = caller()
         if reader.purpose:  # the locale that is chosen goes into the key instead
             return
+        if (name == "env:HTTP_AUTHORIZATION" or names_a_user(name.removeprefix("session:"))) and _finds_user(
+            reader.code
+        ):
+            return  # the view's use of the user is watched
         if (kind := _FOR_LOGS(name)) and not _chooses_by(
             reader.code, "address" if kind["address"] else kind["browser"] and "browser"
         ):
@@ -91,6 +89,10 @@ class EarlyReads(Listener):
             if text and (key or kind) not in ignored and (kind != "query" or not key or keeps_parameter(key, vary)):
                 values[name] = text
         return values
+
+
+def _finds_user(code: CodeType | None) -> bool:
+    return code is not None and "user" in code.co_names and not has_outlet(code)
 
 
 @functools.lru_cache(1024)

@@ -7,9 +7,9 @@ from typing import Any
 from urllib.parse import quote
 
 from cacheguard.config.codecs import Codec
-from cacheguard.pages.decorators import needed_by
 from cacheguard.pages.fill import with_blocks
 from cacheguard.pages.gaps import NotCut
+from cacheguard.pages.hooks import needed_by
 from cacheguard.pages.internal import InternalRequest, send_internal
 from cacheguard.pages.listener import environ_name, names_a_user
 from cacheguard.pages.page import Page, Rendered, allowed_life, as_filled, private, to_page, why_not_stored
@@ -160,7 +160,7 @@ class Render(_Replay):
                 recorder.count(name)
         if visit.inside and recorder.may_hold_credentials():  # a key can be revoked
             recorder.refuse("has a decorator inside the cache and reads a header or cookie")
-        needed = needed_by(visit.later_code()) if recorder.left else ()
+        needed = needed_by(visit.hooks(after=True)) if recorder.left else ()
         for name in sorted(recorder.left):
             owner, _, attribute = name.partition(":")
             if owner != "env" and visit.holds_token(owner, attribute, recorder.gaps.tokens):

@@ -16,7 +16,9 @@ from cacheguard.config.codecs import signed_like
 from cacheguard.config.policies import Declaration, compile_glob
 from cacheguard.config.policy import NO_FALLBACK
 from cacheguard.errors import TooManyMisses, Unavailable
+from cacheguard.pages.describe import fingerprint
 from cacheguard.pages.fill import filled
+from cacheguard.pages.hooks import handed_on_by
 from cacheguard.pages.internal import INTERNAL, InternalRequest
 from cacheguard.pages.page import FORMAT, PageCodec, agreement, cache_status, kept_query, not_modified
 from cacheguard.pages.render import CachedView, Render, fallback_page
@@ -29,6 +31,7 @@ from cacheguard.stores.keys import digest
 from cacheguard.stores.marks import PURGED
 
 _MAX_DEPTH = 6
+_FLAGS = frozenset({"is_authenticated", "is_anonymous", "is_active", "is_staff", "is_superuser"})
 _HIT = cache_status("hit")
 _UNSTORED = "fwd=uri-miss; stored=?0"
 _serving = ContextVar("cacheguard.serving", default=False)  # a view inside a cached view is part of that page
@@ -154,7 +157,7 @@ class Pages:
                     try:
                         values = await _values(io, visit, reads) if io.is_async else visit.values(reads)
                     except TypeError:
-                        break
+                        return await self._around(io, view, visit, "reads something that cannot be compared")
                     known, agreed = reads, agreement(values)
                 if agreed != seen:
                     if page and key == first_key:
@@ -269,10 +272,19 @@ def _who_asks(view: CachedView, visit: Visit) -> tuple[str | None, str]:
         return reason, ""
     try:
         declared = visit.values(view.declared) if view.declared else ""
+        if scope == "public" and visit.early and "user" not in view.policy.vary.ignore_in_middleware:
+            user = _handed_on(visit)
         place = (visit.method, visit.scheme, visit.host, visit.path, visit.identity)
         return None, repr((place, visit.context(), scope, user, declared))
     except TypeError:
         return "takes an argument that cannot be part of a key", ""
+
+
+def _handed_on(visit: Visit) -> str | None:
+    """What hooks may have told the view of the user, such as a tenant in a thread-local."""
+    if not (names := handed_on_by(visit.hooks(after=False))) or (user := visit.current_user()) is None:
+        return None
+    return repr([getattr(user, name, None) is True for name in sorted(names)]) if names <= _FLAGS else fingerprint(user)
 
 
 async def _values(io: IO, visit: Visit, reads: tuple[str, ...]) -> list[str]:

@@ -50,19 +50,19 @@ class Visit(ABC):
         """Text that names the authenticated user and their state. None for a guest."""
 
     @abstractmethod
-    def has_user(self) -> bool:
-        """Whether code outside the cache has authenticated one."""
+    def current_user(self) -> Any:
+        """The one whom code outside the cache has authenticated, or None."""
 
     @abstractmethod
     def has_token(self) -> bool:
         """Whether an API framework has accepted its key or token."""
 
     def is_member(self) -> bool:
-        return self.has_token() or self.has_user() or self.session_names_a_user()
+        return self.has_token() or self.current_user() is not None or self.session_names_a_user()
 
     def has_checked_credentials(self) -> bool:
         """A user whom the session names says nothing of whether the Authorization header has been checked."""
-        return self.has_token() or (self.has_user() and not self.session_names_a_user())
+        return self.has_token() or (self.current_user() is not None and not self.session_names_a_user())
 
     def session_names_a_user(self) -> bool:
         session = self.mapping("session")
@@ -178,8 +178,8 @@ class Visit(ABC):
         """Call the view under `watch`, and keep its `response`."""
 
     @abstractmethod
-    def later_code(self) -> Iterable[Any]:
-        """The middleware, hooks and decorators that run after the view, on a hit too."""
+    def hooks(self, after: bool) -> Iterable[Any]:
+        """The middleware, hooks and decorators that run before the view or after it, on a hit too."""
 
     @abstractmethod
     def is_refusal(self, error: Exception) -> bool:

@@ -16,6 +16,7 @@ LOG_METHODS = frozenset({"debug", "info", "warning", "error", "exception", "crit
 
 _NAMES_A_LOGGER = re.compile(r"(?:^|_|get)(?:log|logger|logging)$", re.I).search
 _REQUEST = re.compile(r"(?:^|_)(?:request|req|g)$").search
+_SETS = re.compile(r"set|setattr|set_(?!cookie|signed_cookie|expiry).+").fullmatch
 _AWAITS = (
     "GET_AWAITABLE",
     "LOAD_CONST",
@@ -141,3 +142,40 @@ def attributes_used(code: CodeType) -> tuple[frozenset[str], frozenset[str]]:
     for inner in (each for each in code.co_consts if type(each) is CodeType):
         read |= attributes_used(inner)[0]
     return frozenset(read - filled), frozenset(filled)
+
+
+@functools.lru_cache(4096)
+def has_outlet(code: CodeType) -> bool:
+    """Whether it may put something where a view finds it other than on the request, as into a thread-local."""
+    steps = _steps(code)
+    stores = ((before, step) for before, step in zip(steps, steps[1:], strict=False) if step.opname == "STORE_ATTR")
+    return (
+        any(
+            before.opname.startswith(("LOAD_GLOBAL", "LOAD_DEREF")) and not _REQUEST(before.argval)
+            for before, _ in stores
+        )
+        or any(step.opname == "STORE_GLOBAL" for step in steps)
+        or any(map(_SETS, code.co_names))
+        or any(has_outlet(each) for each in code.co_consts if type(each) is CodeType)
+    )
+
+
+@functools.lru_cache(4096)
+def uses_of_user(code: CodeType) -> frozenset[str]:
+    """The attributes that it reads of the user, other than for a log. "" if it hands on the user itself."""
+    steps, logs = _steps(code), logging_calls(code)
+    uses = {use for each in code.co_consts if type(each) is CodeType for use in uses_of_user(each)}
+    for step, following in zip(steps, steps[1:], strict=False):
+        name = step.argval[-1] if type(step.argval) is tuple and step.argval else step.argval
+        if (
+            step.opname.startswith("LOAD")
+            and name in ("user", "current_user")
+            and not any(step.offset in each for each in logs)
+        ):
+            if step.opname == "LOAD_CONST":
+                uses.update([""] if "getattr" in code.co_names and "user" not in code.co_varnames else ())
+            elif following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                uses.add(following.argval)
+            elif not following.opname.startswith(("POP_JUMP", "TO_BOOL")) and following.argval != "user":
+                uses.add("")
+    return frozenset(uses)

@@ -1,6 +1,8 @@
 """Kinds of view and of check that only Django has."""
 
 import asyncio
+import logging
+import threading
 
 import django
 import jinja2
@@ -17,6 +19,7 @@ from django.test import AsyncClient, Client, RequestFactory
 from django.utils import timezone, translation
 from django.utils.decorators import method_decorator
 from django.utils.deprecation import MiddlewareMixin
+from django.utils.functional import SimpleLazyObject
 from django.utils.module_loading import import_string
 from django.views import View
 from django.views.decorators.cache import cache_page
@@ -495,3 +498,42 @@ def test_a_block_in_djangos_jinja_backend(route, settings):
     route("page", cached_view(scope="public")(lambda request: TemplateResponse(request, "page")))
     responses = [member(name).get("/page") for name in "ab"]
     assert [(r.content, r["Cache-Status"]) for r in responses] == [(b"&lt;a", STORED), (b"&lt;b", HIT)]
+
+
+def test_rows_that_a_lazy_attribute_has_loaded_are_part_of_it(route):
+    def hook(request):
+        def load():
+            user = User.objects.get(username=request.GET["name"])
+            len(user.__dict__.setdefault("_lines", user.groups.all()))
+            return user
+
+        request.basket = SimpleLazyObject(load)
+
+    django_urls.hooks.append(hook)
+    route("page", cached_view("live")(lambda request: HttpResponse(len(request.basket._lines))))
+    users = [User.objects.create(username=name) for name in "ab"]
+    assert [status(path=f"/page?name={name}")[:15] for name in "abb"] == [STORED[:15], STORED[:15], HIT]
+    users[1].groups.create(name="tea")
+    assert Client().get("/page?name=b").content == b"1"
+
+
+local = threading.local()
+
+
+class Tenants(MiddlewareMixin):
+    def process_request(self, request):
+        local.value = request.user.username
+
+
+class Flags(MiddlewareMixin):
+    def process_request(self, request):
+        local.value = request.user.is_authenticated
+        logging.getLogger(__name__).info("%s", request.user.username)
+
+
+@pytest.mark.parametrize(("hook", "texts", "hits"), [("Tenants", ["a", "b", ""], 0), ("Flags", [True, True, False], 1)])
+def test_what_middleware_works_out_from_the_user_keeps_public_pages_apart(route, settings, hook, texts, hits):
+    settings.MIDDLEWARE = [*settings.MIDDLEWARE[:-1], f"{__name__}.{hook}", settings.MIDDLEWARE[-1]]
+    route("page", cached_view(scope="public")(lambda request: JsonResponse(local.value, safe=False)))
+    responses = [client.get("/page") for client in (member("a"), member("b"), Client())]
+    assert [r.json() for r in responses] == texts and [r["Cache-Status"] for r in responses].count(HIT) == hits

@@ -2,6 +2,8 @@
 
 import functools
 import secrets
+import threading
+import types
 
 import flask
 import flask_babel
@@ -302,3 +304,24 @@ def test_a_decorator_outside_the_cache_gets_the_gaps_filled(make_app, form):
         ("A", STORED, "private"),
         ("BC", HIT, "private"),
     ]
+
+
+local = threading.local()
+
+
+@pytest.mark.parametrize("hands_on", [False, True])
+def test_members_whom_a_hook_finds_share_a_public_page_unless_a_hook_hands_them_on(make_app, hands_on):
+    app, local.shop = make_app(), "same"
+
+    @app.before_request
+    def find_user():
+        flask.g.user = types.SimpleNamespace(shop=flask.session["user_id"]) if "user_id" in flask.session else None
+
+    def choose_shop():
+        local.shop = flask.g.user and flask.g.user.shop
+
+    app.before_request(choose_shop if hands_on else lambda: None)
+    app.add_url_rule("/page", "page", cached_view(scope="public")(lambda: local.shop))
+    clients = {name: app.test_client() for name in "ab"}
+    responses = [client.get(f"/sign-in?name={name}") and client.get("/page") for name, client in clients.items()]
+    assert (responses[1].text, responses[1].headers["Cache-Status"]) == (("b", STORED) if hands_on else ("same", HIT))
