@@ -8,7 +8,7 @@ from cacheguard.filters.filter import FILTER_FIELDS
 from cacheguard.pages.blocks import jinja_extension, uncached
 from cacheguard.pages.decorators import beneath_checks, hands_result_on, inside, is_harmless, layers_of, replacing
 from cacheguard.pages.describe import describe, fingerprint
-from cacheguard.pages.early import EarlyReads
+from cacheguard.pages.early import EarlyReads, UncachedRoutes
 from cacheguard.pages.gaps import CSRF, Block
 from cacheguard.pages.host import WebHost
 from cacheguard.pages.listener import Listener, names_a_user
@@ -46,10 +46,10 @@ __all__ = [
     "Follower", "Functions", "Headers", "IO", "KeyRules", "Kind", "LOCALE", "Listener", "MISS", "Model", "ModelRules",
     "OpenClaims", "Page", "PolicyFields", "PolicySpec", "Recorder", "Rendered", "Result", "SETTINGS", "SYNC", "Seconds",
     "SentinelService", "Server", "Servers", "Settings", "SharedQueries", "Site", "StandIns", "Statement", "Topology",
-    "Transaction", "VERBATIM", "Visit", "Watched", "WebHost", "beneath_checks", "classify", "commands", "describe",
-    "digest", "escape_glob", "fingerprint", "follower_of", "from_database", "from_url", "hands_result_on", "holding",
-    "inside", "is_harmless", "jinja_extension", "keeps_parameter", "key_text", "layers_of", "names_a_user",
-    "note_context", "note_unshared", "only_watches", "own_dict", "passes_arguments_on", "refusal_page", "rendering",
-    "replacing", "reraise_interruption", "run", "running_loads", "settings", "swap_class", "table_name", "uncached",
-    "view_identity", "watching",
+    "Transaction", "UncachedRoutes", "VERBATIM", "Visit", "Watched", "WebHost", "beneath_checks", "classify",
+    "commands", "describe", "digest", "escape_glob", "fingerprint", "follower_of", "from_database", "from_url",
+    "hands_result_on", "holding", "inside", "is_harmless", "jinja_extension", "keeps_parameter", "key_text",
+    "layers_of", "names_a_user", "note_context", "note_unshared", "only_watches", "own_dict", "passes_arguments_on",
+    "refusal_page", "rendering", "replacing", "reraise_interruption", "run", "running_loads", "settings", "swap_class",
+    "table_name", "uncached", "view_identity", "watching",
 ]  # fmt: skip

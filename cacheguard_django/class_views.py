@@ -53,6 +53,8 @@ def policy_of(view: Any) -> Declaration | None:
         return policy
     if cls := getattr(view, "view_class", None) or getattr(view, "cls", None):
         return policy_of(getattr(cls, getattr(view, "actions", {}).get("get", "get"), None))
+    if path := private.ninja_path(view):
+        return next((policy_of(operation.run) for operation in path.operations if "GET" in operation.methods), None)
     if getattr(view, "__module__", "") == "rest_framework.decorators":  # api_view's handler, around the function
         return next(filter(None, (policy_of(cell.cell_contents) for cell in view.__closure__ or ())), None)
     return None
@@ -90,9 +92,6 @@ class HandlerVisit(DjangoVisit):
         if not self.is_dispatch and not policy_of(handler):
             return "is called by a handler that may still change it"
         return super().obstacle()
-
-    def _is_routed(self) -> bool:
-        return self.is_named or bool(policy_of(getattr(self._own.get("resolver_match"), "func", None)))
 
     def _outside(self) -> list[Any]:
         """With the class's `dispatch`, and the decorators on its handler."""

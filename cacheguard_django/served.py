@@ -7,7 +7,7 @@ from typing import Any
 from django.conf import settings
 from django.utils.module_loading import import_string
 
-from cacheguard.adapter import EarlyReads, Listener, SharedQueries, StandIns
+from cacheguard.adapter import EarlyReads, Listener, SharedQueries, StandIns, UncachedRoutes
 
 from . import private
 
@@ -16,10 +16,10 @@ _STAND_INS = {
     "GET": Listener.query, "session": Listener.session,
 }  # fmt: skip
 DERIVED = ("accepted_types", "accepted_types_by_precedence")
+uncached_paths = UncachedRoutes()
 
 
 class Served:
-    caches_pages = True  # unknown until the first request has imported the views
     queries: SharedQueries | None = None
     match: object = False  # the resolver's, when `queries` was chosen
     early: EarlyReads | None = None
@@ -27,7 +27,9 @@ class Served:
 
     def __init__(self, request: Any, handler: Any = None) -> None:
         self.request, self.environ, self.handler = request, request.META, handler
-        if handler and self.caches_pages and has_other_middleware():
+        self.path = request.path_info
+        self.is_expected = bool(handler) and self.path not in uncached_paths  # to reach a cached view
+        if self.is_expected and has_other_middleware():
             self.watch()
 
     def watch(self) -> None:

@@ -31,7 +31,7 @@ from .ninja import answer_refusals, beneath_ninjas_checks, has_ninjas_checks
 from .orm import Models
 from .queries import label, sharing_queries
 from .scope import current_request
-from .served import Served, served
+from .served import served, uncached_paths
 from .shared import default_site, rules
 from .visit import DjangoVisit, is_cache
 
@@ -51,7 +51,6 @@ def cached_view(policy: Any = None, *, models: Models = (), **fields: Any) -> An
     It goes on a function, on the result of as_view(), on a view class, or on a class's `get`.
     """
     declaration = Declaration(None if callable(policy) else policy, fields, rules.declare(models))
-    _Routes.has_decorators = Served.caches_pages = True
 
     def decorate(target: Any) -> object:
         if not hasattr(target, "as_view"):
@@ -105,7 +104,8 @@ def wrap(view: Any, declaration: Declaration | None = None) -> Any:
             handler = functools.partial(view, instance) if is_method else view
             visit = handler_visit(instance, request, handler, args[1 + is_method :], kwargs)
             visit.is_dispatch = dispatches
-        visit.identity, visit.inside, visit.is_named = identity, within, declaration is None
+        visit.identity, visit.inside = identity, within
+        visit.is_routed = declaration is None or bool(own.resolver_match and _route(own.resolver_match.func)[0])
         return await _serve(io, cached, visit)
 
     def sync_view(*args: object, **kwargs: object) -> object:
@@ -160,7 +160,7 @@ def _wrap_method(method: Any, cached: CachedView) -> Any:
 
     def visit(instance: Any, request: Any, args: Any, kwargs: Any) -> DjangoVisit:
         made = handler_visit(instance, request, functools.partial(method, instance), args, kwargs)
-        made.inside, made.is_named = within, True
+        made.inside, made.is_routed = within, bool(getattr(private.django_request(request), "resolver_match", None))
         return made
 
     def sync_method(instance: Any, request: Any, *args: object, **kwargs: object) -> object:
@@ -174,33 +174,30 @@ def _wrap_method(method: Any, cached: CachedView) -> Any:
     return wrapper
 
 
-class _Routes:
-    has_decorators = False
-
-
 def _on_routed(match: Any) -> None:
     """What runs between here and the cache is watched as middleware is. A view that has no cache runs unwatched."""
     if (whole := served.get()) is None:
         return
     if "ninja.main" in sys.modules:
         answer_refusals()
-    try:
-        declaration, is_bare = _route(match.func)
-    except TypeError:  # a view object that has no hash
-        declaration, is_bare = _route.__wrapped__(match.func)
-    if is_bare and whole.early is None and Served.caches_pages:
+    declaration, is_bare = _route(match.func)
+    if is_bare and whole.early is None:
         return
     is_configured = bool(getattr(settings, "CACHEGUARD", None))  # without it, the site may be on another backend
-    Served.caches_pages = is_configured or _Routes.has_decorators
     if not declaration and not (is_configured and default_site().pages.routed_view(match.view_name, None)):
         whole.stop_watching()
+        uncached_paths.add(whole.path)
     elif not is_bare:
         whole.watch()
 
 
-@functools.lru_cache(4096)
 def _route(view: Any) -> tuple[Declaration | None, bool]:
     """Its policy, and whether nothing but Django's own code would run outside a cache on it."""
+    return _judge_route(view) if type(view).__hash__ else _judge_route.__wrapped__(view)
+
+
+@functools.lru_cache(4096)
+def _judge_route(view: Any) -> tuple[Declaration | None, bool]:
     cls, layers = getattr(view, "view_class", None) or getattr(view, "cls", None), list(layers_of(view))
     is_function = not cls and not has_ninjas_checks(view)
     return policy_of(view), is_function and all(is_cache(layer) or is_harmless(layer) for layer in layers[:-1])

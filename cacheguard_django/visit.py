@@ -39,7 +39,7 @@ from cacheguard.adapter import (
 
 from . import private
 from .host import current_locale
-from .served import has_other_middleware, middleware, served, watch_inputs
+from .served import has_other_middleware, middleware, served, uncached_paths, watch_inputs
 
 _NOTHING = QueryDict()
 
@@ -47,7 +47,6 @@ _NOTHING = QueryDict()
 class DjangoVisit(Visit):
     is_at_handler = False
     is_dispatch = False  # the cache is around the whole of a class's `dispatch`, not around one handler
-    is_named = False  # by VIEWS, so the middleware has put the cache into the routed view
 
     def __init__(self, request: Any, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._served = whole = served.get()
@@ -93,8 +92,9 @@ class DjangoVisit(Visit):
         return None if (user := self.current_user()) is None else fingerprint(user)
 
     def obstacle(self) -> str | None:
-        if self.early is None and self._own.get("resolver_match") and has_other_middleware():
-            return "began before its view was imported"
+        whole = self._served
+        if not (whole and whole.is_expected) and self._own.get("resolver_match") and has_other_middleware():
+            return uncached_paths.was_wrong(whole and whole.path)
         return None
 
     async def blocking(self, io: IO, function: Callable[..., Any], *args: Any, surely: bool = False) -> Any:
@@ -142,7 +142,6 @@ class DjangoVisit(Visit):
         return await io.result(self._view(self.request, *self._args, **self.arguments))
 
     async def render(self, io: IO, recorder: Recorder) -> Rendered:
-        self.is_routed = self._is_routed()
         if io.is_async:  # reads are noted from the loop, where no query may run
             await self.blocking(io, lambda: (self.value("session"), self.value("messages"), self.current_user()))
         recorder.locale = current_locale()
@@ -181,9 +180,6 @@ class DjangoVisit(Visit):
 
     def _route(self) -> list[Any]:
         return list(layers_of(getattr(self._own.get("resolver_match"), "func", None)))
-
-    def _is_routed(self) -> bool:
-        return self.is_named or any(hasattr(layer, "cacheguard_policy") for layer in self._route())
 
     def _outside(self) -> list[Any]:
         """The functions between the URL and the cache, which get the response next."""

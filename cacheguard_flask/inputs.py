@@ -4,10 +4,13 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from cacheguard.adapter import EarlyReads, Listener, StandIns
+from flask import request_started
+
+from cacheguard.adapter import EarlyReads, Listener, StandIns, is_harmless, layers_of
 
 from . import private
 
+UNCACHED = "cacheguard.uncached"  # in the app's extensions
 _EARLY = "cacheguard_early"  # on the request's context
 
 
@@ -48,3 +51,16 @@ def watch_early(context: Any) -> None:
 def stop_watching(context: Any) -> EarlyReads | None:
     early = vars(context).get(_EARLY)
     return early and early.stop()
+
+
+def runs_code_before_view(context: Any) -> bool:
+    app, request = context.app, context.request
+    if request.method not in ("GET", "HEAD") or (view := app.view_functions.get(request.endpoint)) is None:
+        return False
+    has_hooks = any(app.before_request_funcs.values()) or any(app.url_value_preprocessors.values())
+    return has_hooks or request_started.has_receivers_for(app) or not _is_bare(view)
+
+
+@functools.lru_cache(4096)
+def _is_bare(view: Any) -> bool:
+    return not hasattr(view, "view_class") and all(map(is_harmless, list(layers_of(view))[:-1]))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from itertools import takewhile
 from typing import Any, TypeVar, Unpack, overload
 
-from flask import Flask, request_started
+from flask import Flask
 from flask.views import MethodView
 
 from cacheguard import Unavailable
@@ -17,6 +17,7 @@ from cacheguard.adapter import (
     PolicyFields,
     PolicySpec,
     Site,
+    UncachedRoutes,
     beneath_checks,
     hands_result_on,
     inside,
@@ -30,7 +31,7 @@ from . import private
 from .errors import refusal
 from .host import current_site
 from .inner import InnerVisit
-from .inputs import stop_watching, watch_early
+from .inputs import UNCACHED, runs_code_before_view, stop_watching, watch_early
 from .queries import declaration_of, sharing_queries
 from .visit import FlaskVisit
 
@@ -55,12 +56,7 @@ def cached_view(policy: Any = None, **fields: Any) -> Any:
             return view
         return _wrap(view, declaration)
 
-    _Routes.has_decorators = True
     return decorate(policy) if callable(policy) else decorate
-
-
-class _Routes:
-    has_decorators = False
 
 
 def _wrap(view: Any, declaration: Declaration | None = None) -> Any:
@@ -149,6 +145,7 @@ def _hook_handlers(cls: Any) -> None:
 
 def intercept(app: Flask, site: Site) -> None:
     """Watch the hooks of each request, cache the views that VIEWS names, and answer refusals."""
+    uncached = app.extensions[UNCACHED] = UncachedRoutes()
     named = functools.lru_cache(4096)(_wrap)
 
     @functools.cache
@@ -158,7 +155,7 @@ def intercept(app: Flask, site: Site) -> None:
 
     def handle(original: Callable[[], object]) -> object:
         context = private.request_context()
-        if not (site.names_views or _Routes.has_decorators) or not _runs_code_before_view(context):
+        if context.request.endpoint in uncached or not runs_code_before_view(context):
             return original()
         watch_early(context)
         try:
@@ -180,6 +177,7 @@ def intercept(app: Flask, site: Site) -> None:
             if site.names_views and site.pages.view(request.endpoint or ""):
                 return app.ensure_sync(named(view))(**request.view_args or {})
             stop_watching(context)
+            uncached.add(request.endpoint)
             return original()
         except Unavailable as error:
             if "handle_user_exception" in vars(app) and isinstance(answer := refusal(app, error), Exception):
@@ -188,16 +186,3 @@ def intercept(app: Flask, site: Site) -> None:
 
     private.intercept_requests(app, handle)
     private.intercept_dispatch(app, dispatch)
-
-
-def _runs_code_before_view(context: Any) -> bool:
-    app, request = context.app, context.request
-    if request.method not in ("GET", "HEAD") or (view := app.view_functions.get(request.endpoint)) is None:
-        return False
-    has_hooks = any(app.before_request_funcs.values()) or any(app.url_value_preprocessors.values())
-    return has_hooks or request_started.has_receivers_for(app) or not _is_bare(view)
-
-
-@functools.lru_cache(4096)
-def _is_bare(view: Any) -> bool:
-    return not hasattr(view, "view_class") and all(map(is_harmless, list(layers_of(view))[:-1]))

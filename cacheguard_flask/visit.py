@@ -29,7 +29,7 @@ from cacheguard.adapter import (
 from . import babel, private, wtf
 from .errors import refusal
 from .host import current_user, describe_token, describe_user
-from .inputs import stop_watching, watch_inputs
+from .inputs import UNCACHED, runs_code_before_view, stop_watching, watch_inputs
 
 _OF_THE_QUERY = ("url", "full_path", "values")  # cached properties of a request
 _USERS = ("user", private.LOGIN_USER)  # in `g`
@@ -76,6 +76,9 @@ class FlaskVisit(Visit):
     def obstacle(self) -> str | None:
         if self._context.flashes:
             return "has flashed messages"
+        if self.early is None and self._request.endpoint in (uncached := self._app.extensions[UNCACHED]):
+            if runs_code_before_view(self._context):
+                return uncached.was_wrong(self._request.endpoint)
         # Flask-Login reads the address and the browser while it finds the user. Those reads are not the view's.
         current_user(self._app, self._globals)
         return None

@@ -1,17 +1,20 @@
 """Tells from the call stack who is reading the request, and what for."""
 
+import functools
 import sys
 from types import CodeType, FrameType
 from typing import Literal, NamedTuple
 
+from cacheguard.pages.hooks import KNOWN
 from cacheguard.runtime.code import LOG_METHODS, MONITORS, logging_calls
 
 # These only hand a read on, so the reader is whoever called them.
 _PLUMBING = (
-    "cacheguard.", "cacheguard_", "django.http.", "django.utils.", "django.core.handlers.wsgi.",
+    "cacheguard.", "cacheguard_", "django.http.", "django.forms.", "django.db.", "django.template.",
+    "django.utils.", "django.core.handlers.wsgi.",
     "django.core.handlers.asgi.", "django.contrib.sessions.backends.", "rest_framework.request.", "werkzeug.",
     "flask.ctx.", "flask.wrappers.", "flask.sessions.", "collections.", "_collections_abc.", "functools.", "copy.",
-    "json.", "ipware.",
+    "json.",
 )  # fmt: skip
 _LOGGERS = ("logging.", "structlog.", "loguru.")
 _HANDLERS = ("django.core.handlers.exception.", "flask.app.")  # what is beyond them serves the whole request
@@ -39,12 +42,17 @@ def caller() -> Caller:
     return Caller(module, code)
 
 
-def reading_module() -> str:
-    """The same as `caller().module`, at a fraction of the cost."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame and (name := f"{frame.f_globals.get('__name__')}.").startswith(_PLUMBING):
+def is_known_reader() -> bool:
+    """Whether the reader is in a package whose reads before a view need not count. Every request asks this often."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (verdict := _is_known(frame.f_globals.get("__name__"))) is None:
         frame = frame.f_back
-    return name
+    return bool(verdict)
+
+
+@functools.cache
+def _is_known(module: str | None) -> bool | None:
+    return None if f"{module}.".startswith(_PLUMBING) else f"{module}.".startswith(KNOWN)
 
 
 def is_called_by(modules: tuple[str, ...]) -> bool:

@@ -11,9 +11,8 @@ from types import CodeType
 from typing import Any
 
 from cacheguard.config.policy import Vary
-from cacheguard.pages.callers import caller, reading_module
+from cacheguard.pages.callers import caller, is_known_reader
 from cacheguard.pages.describe import item_text
-from cacheguard.pages.hooks import KNOWN
 from cacheguard.pages.listener import Listener, environ_name, names_a_user
 from cacheguard.pages.page import keeps_parameter
 from cacheguard.runtime.code import has_outlet
@@ -42,11 +41,14 @@ class EarlyReads(Listener):
             self.undo.pop()()
         return self
 
+    def is_deaf(self) -> bool:
+        return self.busy or (bool(self.undo) and is_known_reader())
+
     def heard(self, name: str, mapping: Any, key: Any) -> None:
         if not self.undo:
             if self.successor:
                 self.successor.heard(name, mapping, key)
-        elif not self.busy and name not in self.values and not reading_module().startswith(KNOWN):
+        elif not self.busy and name not in self.values and not is_known_reader():
             if name == "headers":
                 for each in list(mapping.keys()):
                     if type(mapping[each]) is str and (each.startswith("HTTP_") or "_" not in each and "." not in each):
@@ -91,6 +93,26 @@ class EarlyReads(Listener):
         return values
 
 
+class UncachedRoutes:
+    """Paths or endpoints whose view had no cache when it was last asked for. Their requests need no watch."""
+
+    def __init__(self) -> None:
+        self._known: dict[object, bool] = {}
+
+    def __contains__(self, route: object) -> bool:
+        return self._known.get(route, False)
+
+    def add(self, route: object) -> None:
+        if len(self._known) >= 10_000:
+            self._known.clear()
+        self._known.setdefault(route, True)
+
+    def was_wrong(self, route: object) -> str:
+        """An unwatched request has reached a cache after all. Returns why it goes around it."""
+        self._known[route] = False
+        return "was not expected to reach a cached view"
+
+
 def _finds_user(code: CodeType | None) -> bool:
     return code is not None and "user" in code.co_names and not has_outlet(code)
 
@@ -101,6 +123,6 @@ def _chooses_by(code: CodeType | None, what: str | None) -> bool:
         return False
     words = [
         *code.co_names,
-        *(word for each in code.co_consts[1:] for word in (each if type(each) is tuple else [each])),
+        *(word for each in code.co_consts for word in (each if type(each) is tuple else [each])),
     ]
-    return any(type(word) is str and _CHOOSES_BY[what](word) for word in words)
+    return any(type(word) is str and word.count(" ") < 3 and _CHOOSES_BY[what](word) for word in words)  # no prose

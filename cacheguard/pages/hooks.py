@@ -14,7 +14,7 @@ KNOWN = (
     *MONITORS, "cacheguard", "django.", "rest_framework.", "rest_framework_simplejwt.", "ninja.", "flask.",
     "flask_babel.", "flask_jwt_extended.", "flask_limiter.", "flask_login.", "flask_principal.", "flask_smorest.",
     "flask_wtf.", "allauth.", "axes.", "corsheaders.", "crum.", "debug_toolbar.", "django_guid.", "django_prometheus.",
-    "django_ratelimit.", "django_structlog.", "log_request_id.", "python_ipware.", "whitenoise.",
+    "django_ratelimit.", "django_structlog.", "log_request_id.", "ipware.", "python_ipware.", "whitenoise.",
 )  # fmt: skip
 _FRAMEWORKS = ("cacheguard", "django.", "rest_framework.", "flask.", "werkzeug.", "jinja2.", "sqlalchemy.", *MONITORS)
 _BEFORE = ("__call__", "__acall__", "process_request", "process_view", "authenticate", "has_permission")

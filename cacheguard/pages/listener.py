@@ -40,6 +40,10 @@ class Listener(ABC):
     def wrote(self, name: str) -> None:  # noqa: B027
         """`name` has been written."""
 
+    def is_deaf(self) -> bool:
+        """To the code that is running, which then gets the real thing in place of a stand-in."""
+        return self.busy
+
     @contextlib.contextmanager
     def unheard(self) -> Iterator[None]:
         outer, self.busy = self.busy, True

@@ -203,7 +203,7 @@ def _stand_in(original: type, name: str, is_derived: bool) -> property:
         own = own_dict(self)
         stand_ins = own[_STAND_INS]
         listener = stand_ins.listener
-        if listener.busy:
+        if listener.is_deaf():
             return own[name] if name in own else compute(self)
         if name in own:
             real = own[name]

@@ -68,7 +68,10 @@ def _names(code: CodeType) -> set[str]:
 
 
 def _steps(code: CodeType) -> list[dis.Instruction]:
-    return [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "NOP", "NOT_TAKEN")]
+    """Without those that only some Pythons have, such as the POP_TOP within an `or`."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in ("EXTENDED_ARG", "NOP", "NOT_TAKEN")]
+    pairs = zip([steps[0], *steps], steps, strict=False)
+    return [step for before, step in pairs if step.opname != "POP_TOP" or not before.opname.startswith("POP_JUMP")]
 
 
 def _loads(steps: Sequence[dis.Instruction], name: str) -> list[int]:

@@ -262,3 +262,15 @@ def test_what_a_view_leaves_for_later_middleware_keeps_its_page_out(site, how):
         assert "seen" in (seen := site.get()).cookies and "banner for code that runs after it" in seen.cache
     make_local(site.guard, lambda: site.get("/for-itself"))
     assert site.renders == 3
+
+
+def test_a_route_that_calls_a_cached_view_only_for_some(site):
+    def choose(view):
+        cached = site.cached_view(view)
+        return lambda *args: (cached if "cached" in site.request(*args).parameters else view)(*args)
+
+    site.before(lambda r: setattr(local, "value", r.request.headers["X-Shop"]))
+    site.route("page", "page", lambda r: local.value, choose)
+    site.get(headers={"X-Shop": "a"})
+    seen = [site.get("/page?cached", headers={"X-Shop": shop}) for shop in "ababa"]
+    assert [each.body for each in seen] == list("ababa") and seen[-1].cache == HIT

@@ -16,6 +16,7 @@ from rest_framework.response import Response
 from rest_framework.throttling import AnonRateThrottle
 
 from cacheguard_django import cached_view
+from cacheguard_django.served import uncached_paths
 
 from .shared import slow_render
 
@@ -126,4 +127,5 @@ def route(pattern, view, name=None):
 def reset_routes():
     del urlpatterns[_fixed:], hooks[:]
     templates.clear()
+    uncached_paths.__init__()
     clear_url_caches()
