@@ -6,17 +6,25 @@ from cacheguard.config.policies import Declaration, PolicySpec
 from cacheguard.config.policy import PolicyFields, Seconds
 from cacheguard.filters.filter import FILTER_FIELDS
 from cacheguard.pages.blocks import jinja_extension, uncached
-from cacheguard.pages.decorators import beneath_checks, hands_result_on, inside, is_harmless, layers_of, replacing
+from cacheguard.pages.decorators import (
+    beneath_checks,
+    hands_result_on,
+    inside,
+    is_bare,
+    is_harmless,
+    layers_of,
+    replacing,
+)
 from cacheguard.pages.describe import describe, fingerprint
-from cacheguard.pages.early import EarlyReads, UncachedRoutes
+from cacheguard.pages.early import EarlyReads, Routes
 from cacheguard.pages.gaps import CSRF, Block
 from cacheguard.pages.host import WebHost
 from cacheguard.pages.listener import Listener, names_a_user
-from cacheguard.pages.page import Headers, Page, Rendered, keeps_parameter, refusal_page
+from cacheguard.pages.page import Headers, Page, Rendered, keeps_parameter, refusal_headers, refusal_page, refusal_text
 from cacheguard.pages.recorder import Recorder, rendering
 from cacheguard.pages.render import CachedView
 from cacheguard.pages.visit import Visit, view_identity
-from cacheguard.pages.watch import StandIns, Watched, own_dict, swap_class, watching
+from cacheguard.pages.watch import StandIns, ignore, own_dict, swap_class, watching
 from cacheguard.read.leases import holding, note_unshared, running_loads
 from cacheguard.read.request import LOCALE, MISS, VERBATIM, Result
 from cacheguard.read.resolver import FROM_POLICY
@@ -44,12 +52,12 @@ __all__ = [
     "ASYNC", "Answer", "Block", "BufferedCursor", "CSRF", "Cached", "CachedOptions", "CachedView", "Call", "Cluster",
     "Connection", "DESCRIBERS", "Declaration", "Decorator", "EarlyReads", "FILTER_FIELDS", "FROM_POLICY", "Field",
     "Follower", "Functions", "Headers", "IO", "KeyRules", "Kind", "LOCALE", "Listener", "MISS", "Model", "ModelRules",
-    "OpenClaims", "Page", "PolicyFields", "PolicySpec", "Recorder", "Rendered", "Result", "SETTINGS", "SYNC", "Seconds",
-    "SentinelService", "Server", "Servers", "Settings", "SharedQueries", "Site", "StandIns", "Statement", "Topology",
-    "Transaction", "UncachedRoutes", "VERBATIM", "Visit", "Watched", "WebHost", "beneath_checks", "classify",
-    "commands", "describe", "digest", "escape_glob", "fingerprint", "follower_of", "from_database", "from_url",
-    "hands_result_on", "holding", "inside", "is_harmless", "jinja_extension", "keeps_parameter", "key_text",
-    "layers_of", "names_a_user", "note_context", "note_unshared", "only_watches", "own_dict", "passes_arguments_on",
-    "refusal_page", "rendering", "replacing", "reraise_interruption", "run", "running_loads", "settings", "swap_class",
-    "table_name", "uncached", "view_identity", "watching",
+    "OpenClaims", "Page", "PolicyFields", "PolicySpec", "Recorder", "Rendered", "Result", "Routes", "SETTINGS", "SYNC",
+    "Seconds", "SentinelService", "Server", "Servers", "Settings", "SharedQueries", "Site", "StandIns", "Statement",
+    "Topology", "Transaction", "VERBATIM", "Visit", "WebHost", "beneath_checks", "classify", "commands", "describe",
+    "digest", "escape_glob", "fingerprint", "follower_of", "from_database", "from_url", "hands_result_on", "holding",
+    "ignore", "inside", "is_bare", "is_harmless", "jinja_extension", "keeps_parameter", "key_text", "layers_of",
+    "names_a_user", "note_context", "note_unshared", "only_watches", "own_dict", "passes_arguments_on",
+    "refusal_headers", "refusal_page", "refusal_text", "rendering", "replacing", "reraise_interruption", "run",
+    "running_loads", "settings", "swap_class", "table_name", "uncached", "view_identity", "watching",
 ]  # fmt: skip

@@ -20,10 +20,11 @@ from cacheguard.adapter import (
     Recorder,
     describe,
     hands_result_on,
+    ignore,
     inside,
-    is_harmless,
     layers_of,
-    refusal_page,
+    refusal_headers,
+    refusal_text,
     watching,
 )
 
@@ -37,10 +38,12 @@ _REST_ATTRIBUTES = frozenset({
 
 
 @functools.lru_cache(4096)
-def may_check(cls: Any) -> bool:
+def has_checks(cls: Any) -> bool:
     """Whether more than its handler runs for a GET."""
     has_dispatch = any(inspect.unwrap(each) is not View.dispatch or inside(each) for each in _dispatches(cls))
-    return has_dispatch or any(inside(getattr(cls, name, None)) for name in ("get", "head"))
+    return (
+        has_dispatch or cls.setup is not View.setup or any(inside(getattr(cls, name, None)) for name in ("get", "head"))
+    )
 
 
 def _dispatches(cls: type) -> list[Any]:
@@ -49,8 +52,9 @@ def _dispatches(cls: type) -> list[Any]:
 
 def policy_of(view: Any) -> Declaration | None:
     """What @cached_view was given, if it is on this view or on its class's handler for GET."""
-    if policy := getattr(view, "cacheguard_policy", None):
-        return policy
+    for layer in layers_of(view):
+        if policy := getattr(layer, "cacheguard_policy", None):
+            return policy
     if cls := getattr(view, "view_class", None) or getattr(view, "cls", None):
         return policy_of(getattr(cls, getattr(view, "actions", {}).get("get", "get"), None))
     if path := private.ninja_path(view):
@@ -100,11 +104,8 @@ class HandlerVisit(DjangoVisit):
         inner = () if self.is_dispatch else (*dispatches, *takewhile(lambda layer: not is_cache(layer), handler))
         return [*super()._outside(), *inner]
 
-    def _may_still_change(self) -> bool:
-        def hands_on(layer: Any) -> bool:
-            return hands_result_on(layer, "" if hasattr(layer, "__wrapped__") else "dispatch")
-
-        return not all(is_harmless(layer) or hands_on(layer) for layer in self._outside())
+    def _may_change_it(self, layer: Any) -> bool:
+        return super()._may_change_it(layer) and not hands_result_on(layer, "dispatch")
 
 
 class RestVisit(HandlerVisit):
@@ -142,13 +143,10 @@ class RestVisit(HandlerVisit):
         )
         return [*super().hooks(after), *checks]
 
-    def other_value(self, name: str) -> str:
-        return describe(self._rest.auth) if name == "auth" else super().other_value(name)
-
     @contextlib.contextmanager
     def watch(self, recorder: Recorder) -> Iterator[None]:
         noted = {name: functools.partial(recorder.noting, name) for name in ("user", "auth")}
-        with super().watch(recorder), watching(self._rest, bool, bool, (), noted):
+        with super().watch(recorder), watching(self._rest, ignore, ignore, (), noted):
             yield
 
     async def _finish(self, io: IO, response: Any) -> Any:
@@ -161,10 +159,9 @@ class RestVisit(HandlerVisit):
     def refuse(self, error: Unavailable, status: str) -> Any:
         from rest_framework.exceptions import APIException
 
-        page = refusal_page(error)
-        self._instance.headers.update([*page.headers[1:], ("Cache-Status", status)])
-        refusal = APIException(page.body.decode().strip(), "unavailable")
-        refusal.status_code = page.status
+        self._instance.headers.update([*refusal_headers(error), ("Cache-Status", status)])
+        refusal = APIException(refusal_text(error), "unavailable")
+        refusal.status_code = error.status
         raise refusal from error
 
     def _not_found(self, error: Any) -> str:

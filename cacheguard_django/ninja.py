@@ -10,7 +10,7 @@ from typing import Any
 from asgiref.sync import iscoroutinefunction
 
 from cacheguard import Unavailable
-from cacheguard.adapter import refusal_page, replacing
+from cacheguard.adapter import refusal_headers, refusal_text, replacing
 
 from . import private
 
@@ -66,11 +66,9 @@ def answer_refusals() -> None:
     """Ninja would make a 500 of them under DEBUG, or with a handler for all exceptions."""
 
     def answer(api: Any, request: Any, error: Unavailable) -> Any:
-        page = refusal_page(error)
-        response = api.on_exception(
-            request, sys.modules["ninja.errors"].HttpError(page.status, page.body.decode().strip())
-        )
-        for name, value in page.headers[1:]:
+        refusal = sys.modules["ninja.errors"].HttpError(error.status, refusal_text(error))
+        response = api.on_exception(request, refusal)
+        for name, value in refusal_headers(error):
             response[name] = value
         return response
 

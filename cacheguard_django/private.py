@@ -49,7 +49,7 @@ KNOWN_ATTRIBUTES = frozenset({
     "path", "path_info", "script_name", "method", "resolver_match", "GET", "POST", "FILES", "_post", "_files", "_body",
     "_stream", "_read_started", "_upload_handlers", "_encoding", "_cached_user", "_acached_user", "cacheguard_pending",
     "csrf_processing_done", "_dont_enforce_csrf_checks", "_cache_update_cache", "current_app", "META", "environ",
-    "headers", "COOKIES", "session", "_current_scheme_host", "_ninja_csrf_exempt",
+    "headers", "COOKIES", "session", "scope", "_current_scheme_host", "_ninja_csrf_exempt",
 })  # fmt: skip
 # What Django's and REST framework's own responses hold. A hit needs none of it.
 RESPONSE_OWN = frozenset({

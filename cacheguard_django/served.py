@@ -7,35 +7,37 @@ from typing import Any
 from django.conf import settings
 from django.utils.module_loading import import_string
 
-from cacheguard.adapter import EarlyReads, Listener, SharedQueries, StandIns, UncachedRoutes
+from cacheguard.adapter import EarlyReads, Listener, Routes, SharedQueries, StandIns
 
 from . import private
 
 _STAND_INS = {
     "META": Listener.environ, "environ": Listener.environ, "headers": Listener.headers, "COOKIES": Listener.cookies,
-    "GET": Listener.query, "session": Listener.session,
+    "GET": Listener.query, "scope": Listener.scope, "session": Listener.session,
 }  # fmt: skip
 DERIVED = ("accepted_types", "accepted_types_by_precedence")
-uncached_paths = UncachedRoutes()
+routes = Routes()
 
 
 class Served:
     queries: SharedQueries | None = None
     match: object = False  # the resolver's, when `queries` was chosen
     early: EarlyReads | None = None
+    calls_caches = False  # its view has no cache that we can see, but is known to call one
     finished: object = None  # the response on which `process_template_response` has been run
 
     def __init__(self, request: Any, handler: Any = None) -> None:
         self.request, self.environ, self.handler = request, request.META, handler
         self.path = request.path_info
-        self.is_expected = bool(handler) and self.path not in uncached_paths  # to reach a cached view
-        if self.is_expected and has_other_middleware():
+        # Whether all that runs before a cache is watched. Django's own middleware need not be.
+        self.is_watched = bool(handler) and (routes.has_cache(self.path) is not False or not has_other_middleware())
+        if self.is_watched and has_other_middleware():
             self.watch()
 
     def watch(self) -> None:
-        if self.early is None and self.request.method in ("GET", "HEAD"):
-            self.early = early = EarlyReads()
+        if self.request.method in ("GET", "HEAD") and not (early := self.early or EarlyReads()).undo:
             early.undo.append(watch_inputs(self.request, early).stop)
+            self.early = early
 
     def stop_watching(self) -> EarlyReads | None:
         return self.early and self.early.stop()

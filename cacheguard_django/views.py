@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar, Unpack, overload
 
 from asgiref.sync import iscoroutinefunction
@@ -19,21 +19,20 @@ from cacheguard.adapter import (
     PolicySpec,
     beneath_checks,
     inside,
-    is_harmless,
-    layers_of,
+    is_bare,
     run,
     view_identity,
 )
 
 from . import private
-from .class_views import handler_visit, instance_of, may_check, policy_of
+from .class_views import handler_visit, has_checks, instance_of, policy_of
 from .ninja import answer_refusals, beneath_ninjas_checks, has_ninjas_checks
 from .orm import Models
 from .queries import label, sharing_queries
 from .scope import current_request
-from .served import served, uncached_paths
+from .served import routes, served
 from .shared import default_site, rules
-from .visit import DjangoVisit, is_cache
+from .visit import DjangoVisit
 
 View = TypeVar("View", bound=Callable[..., Any])
 _BY_NAME = Declaration(None, {})
@@ -88,7 +87,7 @@ def wrap(view: Any, declaration: Declaration | None = None) -> Any:
         instance = args[0] if is_method else bound_to
         dispatches = instance is not None and view.__name__ == "dispatch"
         cls: Any = type(instance) if dispatches else view_class
-        if cls and (cached.policy.scope == "user" or may_check(cls)):
+        if cls and (cached.policy.scope == "user" or has_checks(cls)):
             if dispatches:
                 _wrap_handlers(instance, cached)
             else:
@@ -105,7 +104,6 @@ def wrap(view: Any, declaration: Declaration | None = None) -> Any:
             visit = handler_visit(instance, request, handler, args[1 + is_method :], kwargs)
             visit.is_dispatch = dispatches
         visit.identity, visit.inside = identity, within
-        visit.is_routed = declaration is None or bool(own.resolver_match and _route(own.resolver_match.func)[0])
         return await _serve(io, cached, visit)
 
     def sync_view(*args: object, **kwargs: object) -> object:
@@ -133,6 +131,8 @@ async def _serve(io: IO, cached: CachedView, visit: DjangoVisit) -> Any:
         return response
     finally:
         current_request.reset(outer)
+        if visit.early and (whole := served.get()) and whole.calls_caches:  # it may call another
+            whole.watch()
 
 
 def _wrap_handlers(instance: Any, cached: CachedView) -> None:
@@ -160,7 +160,7 @@ def _wrap_method(method: Any, cached: CachedView) -> Any:
 
     def visit(instance: Any, request: Any, args: Any, kwargs: Any) -> DjangoVisit:
         made = handler_visit(instance, request, functools.partial(method, instance), args, kwargs)
-        made.inside, made.is_routed = within, bool(getattr(private.django_request(request), "resolver_match", None))
+        made.inside = within
         return made
 
     def sync_method(instance: Any, request: Any, *args: object, **kwargs: object) -> object:
@@ -180,27 +180,29 @@ def _on_routed(match: Any) -> None:
         return
     if "ninja.main" in sys.modules:
         answer_refusals()
-    declaration, is_bare = _route(match.func)
-    if is_bare and whole.early is None:
-        return
-    is_configured = bool(getattr(settings, "CACHEGUARD", None))  # without it, the site may be on another backend
-    if not declaration and not (is_configured and default_site().pages.routed_view(match.view_name, None)):
-        whole.stop_watching()
-        uncached_paths.add(whole.path)
-    elif not is_bare:
+    declaration, needs_no_watch = _route(match.func)
+    is_configured = not declaration and getattr(settings, "CACHEGUARD", None)  # or it may be on another backend
+    if declaration or (is_configured and default_site().pages.routed_view(match.view_name, None)):
+        if not needs_no_watch:
+            whole.watch()
+    elif routes.has_cache(match.route):
+        whole.calls_caches = True
         whole.watch()
+    else:
+        whole.is_watched = False
+        if whole.stop_watching():
+            routes.note_none(whole.path)
 
 
 def _route(view: Any) -> tuple[Declaration | None, bool]:
     """Its policy, and whether nothing but Django's own code would run outside a cache on it."""
-    return _judge_route(view) if type(view).__hash__ else _judge_route.__wrapped__(view)
+    return _judge_route(view) if isinstance(view, Hashable) else _judge_route.__wrapped__(view)
 
 
 @functools.lru_cache(4096)
 def _judge_route(view: Any) -> tuple[Declaration | None, bool]:
-    cls, layers = getattr(view, "view_class", None) or getattr(view, "cls", None), list(layers_of(view))
-    is_function = not cls and not has_ninjas_checks(view)
-    return policy_of(view), is_function and all(is_cache(layer) or is_harmless(layer) for layer in layers[:-1])
+    cls = getattr(view, "view_class", None) or getattr(view, "cls", None)
+    return policy_of(view), not cls and not has_ninjas_checks(view) and is_bare(view)
 
 
 private.when_routed(_on_routed)

@@ -24,7 +24,6 @@ from cacheguard.adapter import (
     Recorder,
     Rendered,
     Visit,
-    Watched,
     describe,
     fingerprint,
     hands_result_on,
@@ -39,7 +38,7 @@ from cacheguard.adapter import (
 
 from . import private
 from .host import current_locale
-from .served import has_other_middleware, middleware, served, uncached_paths, watch_inputs
+from .served import has_other_middleware, middleware, routes, served, watch_inputs
 
 _NOTHING = QueryDict()
 
@@ -50,7 +49,9 @@ class DjangoVisit(Visit):
 
     def __init__(self, request: Any, view: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._served = whole = served.get()
-        if whole and whole.early:
+        if not whole:
+            self.is_routed = False
+        elif whole.early:
             self.early = whole.early.stop()
         self.request, self._view, self._args, self.arguments = request, view, args, kwargs
         self.environ = meta = request.META
@@ -92,9 +93,11 @@ class DjangoVisit(Visit):
         return None if (user := self.current_user()) is None else fingerprint(user)
 
     def obstacle(self) -> str | None:
-        whole = self._served
-        if not (whole and whole.is_expected) and self._own.get("resolver_match") and has_other_middleware():
-            return uncached_paths.was_wrong(whole and whole.path)
+        whole, match = self._served, self._own.get("resolver_match")
+        if whole and not whole.is_watched:
+            return routes.note_surprise(whole.path, match and match.route)
+        if not whole and match and (has_other_middleware() or not is_cache(match.func)):
+            return "began before its view was imported"
         return None
 
     async def blocking(self, io: IO, function: Callable[..., Any], *args: Any, surely: bool = False) -> Any:
@@ -122,6 +125,8 @@ class DjangoVisit(Visit):
     def other_value(self, name: str) -> str:
         if name == "messages":
             return str(len(self._own.get(private.MESSAGES, ())))
+        if name == "auth":
+            return describe(self._own.get("auth"))
         if (user := self.current_user()) is None:
             return "anonymous"
         return repr(sorted(user.get_all_permissions())) if name == "permissions" else fingerprint(user)
@@ -149,8 +154,9 @@ class DjangoVisit(Visit):
             try:
                 response = await self.call_view(io)
                 if not getattr(response, "is_rendered", True):
-                    if self._may_still_change():
-                        recorder.refuse("is not rendered yet, and code outside the cache may still change it")
+                    if changer := next(filter(self._may_change_it, self._outside()), None):
+                        name = getattr(getattr(changer, "__code__", None), "co_qualname", type(changer).__name__)
+                        recorder.refuse(f"is not rendered yet and {name.replace('.<locals>', '')} may still change it")
                     else:
                         response = await self._finish(io, response)
             except Exception as error:
@@ -188,8 +194,8 @@ class DjangoVisit(Visit):
             takewhile(lambda layer: layer not in within and (self.is_at_handler or not is_cache(layer)), self._route())
         )
 
-    def _may_still_change(self) -> bool:
-        return not all(is_harmless(layer) or hands_result_on(layer) for layer in self._outside())
+    def _may_change_it(self, layer: Any) -> bool:
+        return not is_harmless(layer) and not hands_result_on(layer)
 
     def hooks(self, after: bool) -> Iterable[Any]:
         return [*middleware(), *self._outside()]
@@ -213,6 +219,22 @@ class DjangoVisit(Visit):
 
     def is_refusal(self, error: Exception) -> bool:
         return isinstance(error, Http404 | PermissionDenied | BadRequest | SuspiciousOperation)
+
+    def checkpoint(self) -> Callable[[], object]:
+        session, messages = self._own.get("session"), getattr(self._own.get(private.MESSAGES), "__dict__", {})
+        accessed, items = getattr(session, "accessed", False), dict(self.mapping("session").items())
+        before = {name: list(value) if type(value) is list else value for name, value in messages.items()}
+        if session is not None:
+            session.accessed = accessed
+
+        def undo() -> None:
+            messages.clear()
+            messages.update(before)
+            if session is not None and session.modified:
+                session.clear()
+                session.update(items)
+
+        return undo
 
     @contextlib.contextmanager
     def trimmed(self) -> Iterator[None]:
@@ -244,13 +266,8 @@ class DjangoVisit(Visit):
             recorder.note("user")
             return await sync_to_async(private.unwrapped)(user) if self._has_session() else private.unwrapped(user)
 
-        def refuse_scope(key: object) -> None:
-            if key != "scheme":
-                recorder.note("ASGI scope")
-
         replacers: dict[str, Callable[[Any], Any]] = {
             **dict.fromkeys(("content_type", "content_params"), functools.partial(recorder.noting, "env:CONTENT_TYPE")),
-            "scope": lambda scope: Watched(scope, refuse_scope, bool),
             private.MESSAGES: noted_on_use("messages"),
         }
         if user is not None:

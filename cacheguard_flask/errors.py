@@ -6,18 +6,17 @@ from flask import Flask, after_this_request
 from werkzeug.exceptions import default_exceptions
 
 from cacheguard import Unavailable
-from cacheguard.adapter import refusal_page
+from cacheguard.adapter import refusal_headers, refusal_page, refusal_text
 
 from . import private
 
 
 def refusal(app: Flask, error: Unavailable) -> Any:
     """An exception for the app to handle, or else a plain response."""
-    page = refusal_page(error)
-    http_error = default_exceptions[page.status](page.body.decode().strip())
+    http_error = default_exceptions[error.status](refusal_text(error))
     if not private.formats_error(app, http_error):
-        return private.to_response(app, page)
-    after_this_request(lambda response: response.headers.update(page.headers[1:]) or response)
+        return private.to_response(app, refusal_page(error))
+    after_this_request(lambda response: response.headers.update(refusal_headers(error)) or response)
     return http_error
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from flask import request_started
 
-from cacheguard.adapter import EarlyReads, Listener, StandIns, is_harmless, layers_of
+from cacheguard.adapter import EarlyReads, Listener, StandIns, is_bare
 
 from . import private
 
-UNCACHED = "cacheguard.uncached"  # in the app's extensions
+ROUTES = "cacheguard.routes"  # in the app's extensions
+UNWATCHED = "cacheguard_unwatched"  # on the request's context, once code has run that no watch has seen
 _EARLY = "cacheguard_early"  # on the request's context
 
 
@@ -44,8 +45,8 @@ def watch_inputs(context: Any, listener: Listener) -> list[Callable[[], object]]
 
 
 def watch_early(context: Any) -> None:
-    vars(context)[_EARLY] = early = EarlyReads()
-    early.undo += watch_inputs(context, early)
+    if not (early := vars(context).setdefault(_EARLY, EarlyReads())).undo:
+        early.undo += watch_inputs(context, early)
 
 
 def stop_watching(context: Any) -> EarlyReads | None:
@@ -63,4 +64,4 @@ def runs_code_before_view(context: Any) -> bool:
 
 @functools.lru_cache(4096)
 def _is_bare(view: Any) -> bool:
-    return not hasattr(view, "view_class") and all(map(is_harmless, list(layers_of(view))[:-1]))
+    return not hasattr(view, "view_class") and is_bare(view)

@@ -2,22 +2,25 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 from flask import Flask, after_this_request
 
-from cacheguard.adapter import CachedView, Declaration, SharedQueries
+from cacheguard.adapter import CachedView, Declaration, SharedQueries, layers_of
 
 from . import private
 
 _QUERIES = "cacheguard_queries"  # on the request's context
 
 
+@functools.lru_cache(4096)
 def declaration_of(view: Any) -> Declaration | None:
     """What @cached_view was given, if it is on this view or on its class's `get`."""
     handler = getattr(getattr(view, "view_class", None), "get", None)
-    return getattr(view, "cacheguard_policy", None) or getattr(handler, "cacheguard_policy", None)
+    layers = itertools.chain(layers_of(view), layers_of(handler))
+    return next(filter(None, (getattr(layer, "cacheguard_policy", None) for layer in layers)), None)
 
 
 def request_queries(app: Flask) -> SharedQueries | None:

@@ -4,7 +4,7 @@ import functools
 import logging
 from collections.abc import Callable
 from itertools import takewhile
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, NamedTuple, TypeVar, Unpack, overload
 
 from flask import Flask
 from flask.views import MethodView
@@ -16,8 +16,8 @@ from cacheguard.adapter import (
     Declaration,
     PolicyFields,
     PolicySpec,
+    Routes,
     Site,
-    UncachedRoutes,
     beneath_checks,
     hands_result_on,
     inside,
@@ -31,7 +31,7 @@ from . import private
 from .errors import refusal
 from .host import current_site
 from .inner import InnerVisit
-from .inputs import UNCACHED, runs_code_before_view, stop_watching, watch_early
+from .inputs import ROUTES, UNWATCHED, runs_code_before_view, stop_watching, watch_early
 from .queries import declaration_of, sharing_queries
 from .visit import FlaskVisit
 
@@ -73,15 +73,20 @@ def _wrap(view: Any, declaration: Declaration | None = None) -> Any:
         if (cached := current_site().pages.view(endpoint or view.__qualname__, declaration)) is None:
             return app.ensure_sync(view)(*args, **kwargs)
         routed = app.view_functions.get(endpoint or "")
-        is_routed, is_direct, cls = (
-            (True, True, None) if routed is wrapper and not hasattr(routed, "view_class") else _way_to(routed, wrapper)
-        )
-        if cls:
+        way = _DIRECT if routed is wrapper and not hasattr(routed, "view_class") else _way_to(routed, wrapper)
+        if way.has_checks_in_class:
             vars(context)[_PENDING] = cached
             return app.ensure_sync(view)(*args, **kwargs)
-        visit = (FlaskVisit if is_direct else InnerVisit)(context, view, args, kwargs, identity)
-        visit.inside, visit.is_routed = within, is_routed
-        return _serve(context, cached, visit)
+        visit = way.visit(context, view, args, kwargs, identity)
+        visit.inside = within
+        if way.is_routed:
+            return _serve(context, cached, visit)
+        visit.is_routed = bool(visit.early)
+        try:
+            return _serve(context, cached, visit)
+        finally:
+            if visit.early:  # its caller may call another
+                watch_early(context)
 
     wrapper.cacheguard_policy = declaration  # type: ignore[attr-defined]
     return wrapper
@@ -95,22 +100,32 @@ def _serve(context: Any, cached: CachedView, visit: FlaskVisit) -> object:
         return run(pages.serve(SYNC, cached, visit))
 
 
+class _Way(NamedTuple):
+    """From a route to a cache."""
+
+    visit: type[FlaskVisit]
+    is_routed: bool = True  # through decorators only, and not through a function that calls the cached view
+    has_checks_in_class: bool = False  # so the cache belongs on the class's handler instead
+
+
+_DIRECT = _Way(FlaskVisit)
+
+
 @functools.lru_cache(4096)
-def _way_to(routed: Any, cache: Any) -> tuple[bool, bool, type | None]:
-    """Whether the route leads to the cache; whether Flask gets its result untouched; a class to put it in instead."""
+def _way_to(routed: Any, cache: Any) -> _Way:
     cls, view = getattr(routed, "view_class", None), cache.__wrapped__
     layers = list(layers_of(routed))
     if view in layers and cls and _has_checks(cls):
         _hook_handlers(cls)
-        return True, False, cls
+        return _Way(InnerVisit, has_checks_in_class=True)
     if view not in layers:  # it may be on the class's handler, around which Flask's own dispatch does nothing
         if view not in (handler := list(layers_of(getattr(cls, "get", None)))):
-            return False, False, None
+            return _Way(InnerVisit, is_routed=False)
         if cls and cls.dispatch_request is not MethodView.dispatch_request:
-            return True, False, None
+            return _Way(InnerVisit)
         layers = [*layers[:-1], *handler]
     outside = takewhile(lambda layer: layer is not view and layer is not cache, layers)
-    return True, all(map(hands_result_on, outside)), None
+    return _Way(FlaskVisit if all(map(hands_result_on, outside)) else InnerVisit)
 
 
 def _has_checks(cls: Any) -> bool:
@@ -129,7 +144,7 @@ def _hook_handlers(cls: Any) -> None:
         def handler(*args: object, **kwargs: object) -> object:
             context = private.request_context(None)
             if not context or not (cached := vars(context).pop(_PENDING, None)):
-                return method(*args, **kwargs) if not context else context.app.ensure_sync(method)(*args, **kwargs)
+                return (context.app.ensure_sync(method) if context else method)(*args, **kwargs)
             visit = InnerVisit(context, method, args, kwargs, "")
             visit.inside = within
             return _serve(context, cached, visit)
@@ -145,7 +160,7 @@ def _hook_handlers(cls: Any) -> None:
 
 def intercept(app: Flask, site: Site) -> None:
     """Watch the hooks of each request, cache the views that VIEWS names, and answer refusals."""
-    uncached = app.extensions[UNCACHED] = UncachedRoutes()
+    routes = app.extensions[ROUTES] = Routes()
     named = functools.lru_cache(4096)(_wrap)
 
     @functools.cache
@@ -155,7 +170,10 @@ def intercept(app: Flask, site: Site) -> None:
 
     def handle(original: Callable[[], object]) -> object:
         context = private.request_context()
-        if context.request.endpoint in uncached or not runs_code_before_view(context):
+        has_cache = routes.has_cache(context.request.endpoint)
+        if has_cache is False:
+            vars(context)[UNWATCHED] = True
+        if has_cache is False or not (has_cache or runs_code_before_view(context)):
             return original()
         watch_early(context)
         try:
@@ -176,8 +194,10 @@ def intercept(app: Flask, site: Site) -> None:
                 return original()
             if site.names_views and site.pages.view(request.endpoint or ""):
                 return app.ensure_sync(named(view))(**request.view_args or {})
-            stop_watching(context)
-            uncached.add(request.endpoint)
+            if not routes.has_cache(request.endpoint):
+                stop_watching(context)
+                routes.note_none(request.endpoint)
+                vars(context)[UNWATCHED] = True
             return original()
         except Unavailable as error:
             if "handle_user_exception" in vars(app) and isinstance(answer := refusal(app, error), Exception):

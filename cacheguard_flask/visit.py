@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any
 
-from flask import after_this_request, render_template
+from flask import after_this_request, render_template, request_finished, request_started
 from werkzeug.exceptions import HTTPException, NotFound
 from werkzeug.local import LocalProxy
 
@@ -29,7 +29,7 @@ from cacheguard.adapter import (
 from . import babel, private, wtf
 from .errors import refusal
 from .host import current_user, describe_token, describe_user
-from .inputs import UNCACHED, runs_code_before_view, stop_watching, watch_inputs
+from .inputs import ROUTES, UNWATCHED, stop_watching, watch_inputs
 
 _OF_THE_QUERY = ("url", "full_path", "values")  # cached properties of a request
 _USERS = ("user", private.LOGIN_USER)  # in `g`
@@ -76,9 +76,8 @@ class FlaskVisit(Visit):
     def obstacle(self) -> str | None:
         if self._context.flashes:
             return "has flashed messages"
-        if self.early is None and self._request.endpoint in (uncached := self._app.extensions[UNCACHED]):
-            if runs_code_before_view(self._context):
-                return uncached.was_wrong(self._request.endpoint)
+        if UNWATCHED in vars(self._context):
+            return self._app.extensions[ROUTES].note_surprise(self._request.endpoint)
         # Flask-Login reads the address and the browser while it finds the user. Those reads are not the view's.
         current_user(self._app, self._globals)
         return None
@@ -135,12 +134,27 @@ class FlaskVisit(Visit):
         return isinstance(error, HTTPException) and (error.code or 0) < 500
 
     def hooks(self, after: bool) -> Iterable[Any]:
-        hooks = self._app.after_request_funcs if after else self._app.before_request_funcs
-        own = [hook for name in (None, *self._request.blueprints) for hook in hooks.get(name, ())]
+        app, names = self._app, (None, *self._request.blueprints)
+        kinds = [app.after_request_funcs] if after else [app.before_request_funcs, app.url_value_preprocessors]
+        own = [hook for hooks in kinds for name in names for hook in hooks.get(name, ())]
+        own += (request_finished if after else request_started).receivers_for(app)
         routed, within = self._app.view_functions.get(self._request.endpoint), list(layers_of(self._view))
         handler = getattr(getattr(routed, "view_class", None), "get", None) if self._args else None
         outside = (takewhile(lambda layer: layer not in within, layers_of(each)) for each in (routed, handler))
         return [*own, *(layer for layers in outside for layer in layers)]
+
+    def checkpoint(self) -> Callable[[], object]:
+        session = self._session
+        items = {name: list(value) if type(value) is list else value for name, value in session.items()}  # as flashes
+
+        def undo() -> None:
+            if dict(session) != items:
+                kept = {name: session[name] for name in session.keys() & {wtf.field(self._app)}}  # `g` has its token
+                session.clear()
+                session.update(items | kept)
+            self._context.flashes = None
+
+        return undo
 
     @contextlib.contextmanager
     def trimmed(self) -> Iterator[None]:

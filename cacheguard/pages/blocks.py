@@ -5,17 +5,16 @@ from typing import Any
 
 from cacheguard.pages.callers import is_called_by
 from cacheguard.pages.gaps import Block
+from cacheguard.pages.packages import FRAGMENT_CACHES
 from cacheguard.pages.recorder import rendering
 from cacheguard.read.leases import note_unshared, running_loads
-
-_FRAGMENT_CACHES = ("django.templatetags.cache.", "flask_caching.jinja2ext.")  # also where the backend is not ours
 
 
 def uncached(template: str, values: Mapping[str, Any], render: Callable[[Block], str], can_wait: bool = True) -> str:
     """A marker if a page is being rendered for the cache, or else the block's text."""
     block, recorder, loads = Block(str(template), values), rendering.get(), running_loads()
     if recorder:
-        is_in_fragment = (loads and not loads[-1].for_page) or is_called_by(_FRAGMENT_CACHES)
+        is_in_fragment = (loads and not loads[-1].for_page) or is_called_by(FRAGMENT_CACHES)  # on any backend
         if can_wait and recorder.gaps.takes_blocks and not is_in_fragment:
             return recorder.gaps.marker(block)
         recorder.refuse("caches or changes the text around an uncached block")

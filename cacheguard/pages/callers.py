@@ -2,66 +2,75 @@
 
 import functools
 import sys
-from types import CodeType, FrameType
+from collections.abc import Iterator
+from types import FrameType
 from typing import Literal, NamedTuple
 
-from cacheguard.pages.hooks import KNOWN
-from cacheguard.runtime.code import LOG_METHODS, MONITORS, logging_calls
+from cacheguard.pages import packages
+from cacheguard.runtime.code import MONITORS
+from cacheguard.runtime.flow import uses_of_result
 
-# These only hand a read on, so the reader is whoever called them.
-_PLUMBING = (
-    "cacheguard.", "cacheguard_", "django.http.", "django.forms.", "django.db.", "django.template.",
-    "django.utils.", "django.core.handlers.wsgi.",
-    "django.core.handlers.asgi.", "django.contrib.sessions.backends.", "rest_framework.request.", "werkzeug.",
-    "flask.ctx.", "flask.wrappers.", "flask.sessions.", "collections.", "_collections_abc.", "functools.", "copy.",
-    "json.",
-)  # fmt: skip
-_LOGGERS = ("logging.", "structlog.", "loguru.")
-_HANDLERS = ("django.core.handlers.exception.", "flask.app.")  # what is beyond them serves the whole request
+Role = Literal["plumbing", "helper", "handler", "logger", "locale", "monitor", "known", "other"]
+_ROLES: tuple[tuple[Role, tuple[str, ...]], ...] = (
+    ("plumbing", packages.PLUMBING),
+    ("helper", packages.HELPERS),
+    ("handler", packages.HANDLERS),
+    ("logger", packages.LOGGERS),
+    ("locale", packages.CHOOSE_LOCALE),
+    ("monitor", MONITORS),
+    ("known", packages.HIDE_NOTHING),
+)
 
 
 class Caller(NamedTuple):
     module: str  # with a dot at the end
-    code: CodeType | None
+    frame: FrameType | None
     purpose: Literal["", "log", "locale"] = ""
 
 
 def caller() -> Caller:
-    module, code = "", None
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not (name := f"{frame.f_globals.get('__name__')}.").startswith(_HANDLERS):
-        if code is None and not name.startswith(_PLUMBING):
-            module, code = name, frame.f_code
-            if name.startswith(MONITORS):
-                return Caller(module, code, "log")
-        if name.startswith(_LOGGERS) or _is_logging(frame):
-            return Caller(module, code, "log")
-        if name == "flask_babel.":
-            return Caller(module, code, "locale")
-        frame = frame.f_back
-    return Caller(module, code)
+    """A read is for a log only if nothing on the way may keep its result for the page, as a cached property does."""
+    reader, may_be_kept, is_returned = None, False, True
+    for frame, role in _stack():
+        if role == "handler":
+            break
+        if role == "locale":
+            return Caller("", reader, "locale")
+        if role == "logger" or (role == "monitor" and not reader):
+            return Caller(_module(reader), reader, "" if may_be_kept else "log")
+        if role == "helper" or (reader and frame.f_code.co_name == "__get__"):
+            may_be_kept = True
+        elif role != "plumbing" and is_returned:
+            uses, reader = uses_of_result(frame.f_code, frame.f_lasti, int(bool(reader))), reader or frame
+            if uses == {"logged"} and not may_be_kept:
+                return Caller(_module(reader), reader, "log")
+            is_returned = uses == {"returned"}
+    return Caller(_module(reader), reader)
 
 
 def is_known_reader() -> bool:
     """Whether the reader is in a package whose reads before a view need not count. Every request asks this often."""
     frame: FrameType | None = sys._getframe(2)
-    while frame and (verdict := _is_known(frame.f_globals.get("__name__"))) is None:
+    while frame and (role := _role(frame.f_globals.get("__name__"))) in ("plumbing", "helper"):
         frame = frame.f_back
-    return bool(verdict)
-
-
-@functools.cache
-def _is_known(module: str | None) -> bool | None:
-    return None if f"{module}.".startswith(_PLUMBING) else f"{module}.".startswith(KNOWN)
+    return role != "other"
 
 
 def is_called_by(modules: tuple[str, ...]) -> bool:
-    frame: FrameType | None = sys._getframe(1)
-    while frame and not f"{frame.f_globals.get('__name__')}.".startswith(modules):
+    return any(_module(frame).startswith(modules) for frame, _ in _stack())
+
+
+def _stack() -> Iterator[tuple[FrameType, Role]]:
+    frame: FrameType | None = sys._getframe(2)
+    while frame:
+        yield frame, _role(frame.f_globals.get("__name__"))
         frame = frame.f_back
-    return frame is not None
 
 
-def _is_logging(frame: FrameType) -> bool:
-    code = frame.f_code
-    return not LOG_METHODS.isdisjoint(code.co_names) and any(frame.f_lasti in each for each in logging_calls(code))
+def _module(frame: FrameType | None) -> str:
+    return f"{frame.f_globals.get('__name__')}." if frame else ""
+
+
+@functools.cache
+def _role(module: str | None) -> Role:
+    return next((role for role, names in _ROLES if f"{module}.".startswith(names)), "other")

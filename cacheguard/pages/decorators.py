@@ -1,25 +1,15 @@
 """A hit skips all that is inside the cache. So the cache goes beneath each decorator that may be a check or a limit."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from types import CellType, FunctionType, MethodType
 from typing import Any, Literal
 
-from cacheguard.runtime.code import (
-    MONITORS,
-    contents,
-    may_stop_before,
-    module_of,
-    returns_result_of,
-)
+from cacheguard.pages.packages import NO_CHECKS
+from cacheguard.runtime.code import contents, module_of
+from cacheguard.runtime.flow import calls_with_stars, may_refuse, returns_result_of
 
-# All that these do goes into the response, and comes from what a render is seen to read.
-_HARMLESS = (
-    *MONITORS, "cacheguard_", "asgiref.", "contextlib.", "functools.", "django.contrib.sitemaps.",
-    "django.db.transaction.", "django.middleware.", "django.utils.", "django.views.", "csp.", "ninja.",
-    "rest_framework.", "flask.", "flask_caching.", "flask_compress.", "flask_cors.", "flask_restful.", "flask_restx.",
-    "flask_smorest.", "webargs.",
-)  # fmt: skip
 _APPLIES = ("decorators", "middleware", "self")  # variables in which a framework's wrapper holds the site's code
 
 Inside = Literal["", "decorator", "check"]
@@ -27,24 +17,54 @@ Inside = Literal["", "decorator", "check"]
 
 def layers_of(view: Any) -> Iterator[Any]:
     """A view's decorators from the outside in, and then the view."""
-    while view is not None:
-        yield (view := view.__func__ if type(view) is MethodType else view)
-        # as_view() copies the attributes of `dispatch`, and with them what that wraps.
-        is_class = getattr(getattr(view, "__code__", None), "co_qualname", "").endswith("as_view.<locals>.view")
-        view = None if is_class else getattr(view, "__wrapped__", None)
+    for _ in range(100):
+        if view is not None:
+            yield (view := view.__func__ if type(view) is MethodType else view)
+            view = _inner_of(view)
+        else:
+            break
+
+
+def _inner_of(layer: Any) -> Any:
+    """What a decorator wraps. One without `functools.wraps` is known by how it passes its arguments on."""
+    if type(layer) is not FunctionType:
+        return getattr(layer, "__wrapped__", None)
+    code = layer.__code__
+    if code.co_qualname.endswith("as_view.<locals>.view"):  # it has copied `__wrapped__` from `dispatch`
+        return None
+    if hasattr(layer, "__wrapped__") or module_of(layer).startswith(NO_CHECKS):
+        return getattr(layer, "__wrapped__", None)
+    has_stars, first = (
+        code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS),
+        code.co_varnames[: code.co_argcount][:1],
+    )
+    found = [
+        inner
+        for name, inner in _variables(layer).items()
+        if type(inner) is FunctionType and inner is not layer
+        if inspect.iscoroutinefunction(inner) == inspect.iscoroutinefunction(layer)
+        if (has_stars and calls_with_stars(code, name))
+        or (first == ("request",) == inner.__code__.co_varnames[:1] and returns_result_of(code, name))
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def is_bare(view: Any) -> bool:
+    """Whether its decorators, if any, are all the framework's or ours."""
+    return all(map(is_harmless, list(layers_of(view))[:-1]))
 
 
 def is_harmless(layer: Any) -> bool:
-    if not module_of(layer).startswith(_HARMLESS):
+    if not module_of(layer).startswith(NO_CHECKS):
         return False
     helpers = [each for each in _variables(layer).values() if each is not getattr(layer, "__wrapped__", None)]
     held = [thing for each in (layer, *helpers) for name, thing in _variables(each).items() if name in _APPLIES]
     applied = [each for thing in held for each in (thing if type(thing) in (list, tuple) else [thing])]
     # A context manager that was made from a generator is as harmless as that is.
-    return all(module_of(getattr(each, "func", each)).startswith(_HARMLESS) for each in applied)
+    return all(module_of(getattr(each, "func", each)).startswith(NO_CHECKS) for each in applied)
 
 
-def may_check(layer: Any) -> bool:
+def _may_be_a_check(layer: Any) -> bool:
     """Only a decorator that always calls the view, and then makes something of its result, is taken for none."""
     if is_harmless(layer):
         return False
@@ -52,8 +72,8 @@ def may_check(layer: Any) -> bool:
     return (
         not name
         or returns_result_of(layer.__code__, name)
-        or may_stop_before(layer.__code__, name)
-        or (module_of(layer).startswith(_HARMLESS))
+        or may_refuse(layer.__code__, name)
+        or (module_of(layer).startswith(NO_CHECKS))
     )
 
 
@@ -63,7 +83,7 @@ def hands_result_on(layer: Any, inner: str = "") -> bool:
     if not name or type(layer) is not FunctionType:
         return False
     applied = _variables(layer).get("decorators")  # method_decorator's, which are only applied during a request
-    if applied and module_of(layer).startswith(_HARMLESS):
+    if applied and module_of(layer).startswith(NO_CHECKS):
         return all(all(hands_result_on(each) or is_harmless(each) for each in _applied(one)) for one in applied)
     return returns_result_of(layer.__code__, name)
 
@@ -76,18 +96,15 @@ def _applied(decorator: Callable[[Any], Any]) -> list[Any]:
 
 def inside(view: Any) -> Inside:
     """The worst that a cache around this view would skip."""
-    if not hasattr(view, "__wrapped__"):
-        return ""
-    *wrappers, _ = layers_of(view)
-    unknown = [layer for layer in wrappers if not is_harmless(layer)]
-    return "check" if any(map(may_check, unknown)) else "decorator" if unknown else ""
+    unknown = [layer for layer in list(layers_of(view))[:-1] if not is_harmless(layer)]
+    return "check" if any(map(_may_be_a_check, unknown)) else "decorator" if unknown else ""
 
 
 def beneath_checks(view: Any, cache: Callable[[Any], Any]) -> Any:
     """A copy of the view's decorators, with the cache beneath the last that may be a check. None if there is none."""
     *wrappers, _ = layers_of(view)
-    checks = [layer for layer in wrappers if may_check(layer)]
-    return replacing(view, checks[-1].__wrapped__, cache) if checks else None
+    checks = [layer for layer in wrappers if _may_be_a_check(layer)]
+    return replacing(view, _inner_of(checks[-1]), cache) if checks else None
 
 
 def replacing(view: Any, inner: Any, replace: Callable[[Any], Any]) -> Any:
@@ -97,12 +114,12 @@ def replacing(view: Any, inner: Any, replace: Callable[[Any], Any]) -> Any:
         if not _name_of_inner(view):
             return None
         layers.append(view)
-        view = view.__wrapped__
+        view = _inner_of(view)
     return functools.reduce(_around, reversed(layers), replace(inner))
 
 
 def _around(inner: Any, layer: Any) -> Any:
-    cells = tuple(CellType(inner) if contents(cell) is layer.__wrapped__ else cell for cell in layer.__closure__)
+    cells = tuple(CellType(inner) if contents(cell) is _inner_of(layer) else cell for cell in layer.__closure__)
     copy = FunctionType(layer.__code__, layer.__globals__, layer.__name__, layer.__defaults__, cells)
     copy.__kwdefaults__ = layer.__kwdefaults__
     functools.update_wrapper(copy, layer).__wrapped__ = inner
@@ -116,5 +133,5 @@ def _variables(layer: Any) -> dict[str, Any]:
 
 
 def _name_of_inner(layer: Any) -> str:
-    inner = getattr(layer, "__wrapped__", layer)
+    inner = _inner_of(layer) or layer
     return next((name for name, thing in _variables(layer).items() if thing is inner), "")

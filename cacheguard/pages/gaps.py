@@ -5,6 +5,7 @@ before, so no text that a visitor sends or has saved can pass for a gap.
 """
 
 import base64
+import pickle
 import re
 import secrets
 from collections.abc import Iterator, Mapping
@@ -38,34 +39,40 @@ class Gaps:
 
     takes_blocks = True
 
-    def __init__(self) -> None:
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec  # the site's, for the values of blocks
         self.tokens: dict[str, str] = {}  # the name of each
         self.optional: set[str] = set()  # tokens that the page need not hold
         self.unprinted: set[str] = set()  # names that must be asked for on a hit all the same
         self.forbidden: set[str] = set()  # the visitor's own, but not made for this render
-        self.blocks: dict[str, Block] = {}
+        self.blocks: dict[str, Block] = {}  # by marker
+        self._encoded: dict[str, str | None] = {}  # their values. None if they cannot be stored
 
     def marker(self, block: Block) -> str:
         """Whatever escapes, encodes or minifies the page changes this, and so is noticed."""
-        self.blocks[marker := f"<!--\"Gap' &\n{secrets.token_hex(16)}-->"] = block
+        marker = f"<!--\"Gap' &\n{secrets.token_hex(16)}-->"
+        # Now, while the render is watched: a lazy value, such as the user, is read as it is encoded.
+        self._encoded[marker] = encoded = _encoded(block, self.codec)
+        self.blocks[marker] = decoded(Gap(0, block.template, encoded), self.codec) if encoded else block
         return marker
 
     def has_lost_blocks(self, body: bytes | None) -> bool:
-        body = body or b""
-        return any(
-            not 0 < body.count(each.encode()) == body.lower().count(each[-35:-3].encode()) for each in self.blocks
-        )
+        """Whether a marker is absent, or its random part is there in a changed marker too."""
+        body, lower = body or b"", (body or b"").lower()
+        counts = ((body.count(each.encode()), lower.count(each.split()[-1][:-3].encode())) for each in self.blocks)
+        return any(not 0 < whole == any_form for whole, any_form in counts)
 
-    def cut(
-        self, body: bytes, headers: list[tuple[str, str]], codec: Codec
-    ) -> tuple[bytes, list[tuple[str, str]], tuple[Gap, ...]]:
+    def cut(self, body: bytes, headers: list[tuple[str, str]]) -> tuple[bytes, list[tuple[str, str]], tuple[Gap, ...]]:
         """The body and the headers without the visitor's own parts, and where those were."""
         kinds = {text.encode(): Gap(0, name) for text, name in self.tokens.items()}
-        kinds |= {text.encode(): Gap(0, block.template, _encoded(block, codec)) for text, block in self.blocks.items()}
+        for text, block in self.blocks.items():
+            if self._encoded[text] is None:
+                raise NotCut(f"gives {block.template} a value that cannot be stored")
+            kinds[text.encode()] = Gap(0, block.template, self._encoded[text])
         pieces = re.split(b"(%s)" % b"|".join(map(re.escape, kinds)), body) if kinds else [body]
         gaps, offset = [Gap(-1, name) for name in sorted(self.unprinted)], 0
-        for before, text in zip(pieces[::2], pieces[1::2], strict=False):
-            gaps.append(kinds[text]._replace(offset=(offset := offset + len(before))))
+        for before, found in zip(pieces[::2], pieces[1::2], strict=False):
+            gaps.append(kinds[found]._replace(offset=(offset := offset + len(before))))
         for token, name in self.tokens.items():
             if any(token in value for _, value in headers):
                 headers = [(header, value.replace(token, in_header(name))) for header, value in headers]
@@ -73,7 +80,8 @@ class Gaps:
             elif token not in self.optional and token.encode() not in pieces:
                 raise NotCut(_changes(name))
         body = b"".join(pieces[::2])
-        rest = (body + repr(headers).encode()).lower()
+        given = pickle.dumps([block.values for block in self.blocks.values()])  # the site's codec may compress
+        rest = (body + repr(headers).encode() + given).lower()
         for token, name in {**dict.fromkeys(self.forbidden, CSRF), **self.tokens}.items():
             if any(trace in rest for trace in _traces(token)):
                 raise NotCut(_changes(name))
@@ -99,7 +107,7 @@ def _traces(token: str) -> Iterator[bytes]:
     yield text.lower()
 
 
-def _encoded(block: Block, codec: Codec) -> str:
+def _encoded(block: Block, codec: Codec) -> str | None:
     if not block.values:
         return ""
     try:
@@ -109,7 +117,7 @@ def _encoded(block: Block, codec: Codec) -> str:
         copy = {}
     # JSON would turn a text that is marked as safe into one that is not.
     if any(name not in copy or _kind(copy[name]) != _kind(value) for name, value in block.values.items()):
-        raise NotCut(f"gives {block.template} a value that cannot be stored")
+        return None
     return base64.b64encode(data).decode()
 
 

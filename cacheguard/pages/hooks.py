@@ -3,21 +3,20 @@
 import functools
 import inspect
 from collections.abc import Iterable, Iterator
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 from cacheguard.pages.decorators import layers_of
-from cacheguard.runtime.code import MONITORS, attributes_used, has_outlet, module_of, reachable, uses_of_user
+from cacheguard.pages.packages import FRAMEWORKS, HIDE_NOTHING
+from cacheguard.runtime.code import module_of, reachable
+from cacheguard.runtime.flow import attributes_read, attributes_stored, uses_of_user
+from cacheguard.runtime.threads import log
 
-# All that these hand to a view is on the request, where the render's watch sees it, or in the key.
-KNOWN = (
-    *MONITORS, "cacheguard", "django.", "rest_framework.", "rest_framework_simplejwt.", "ninja.", "flask.",
-    "flask_babel.", "flask_jwt_extended.", "flask_limiter.", "flask_login.", "flask_principal.", "flask_smorest.",
-    "flask_wtf.", "allauth.", "axes.", "corsheaders.", "crum.", "debug_toolbar.", "django_guid.", "django_prometheus.",
-    "django_ratelimit.", "django_structlog.", "log_request_id.", "ipware.", "python_ipware.", "whitenoise.",
-)  # fmt: skip
-_FRAMEWORKS = ("cacheguard", "django.", "rest_framework.", "flask.", "werkzeug.", "jinja2.", "sqlalchemy.", *MONITORS)
 _BEFORE = ("__call__", "__acall__", "process_request", "process_view", "authenticate", "has_permission")
+_USES_THE_USER = (
+    "Members share no public page, since %s%s uses the user before the view. If no page depends on that, give the "
+    'policy vary={"ignore_in_middleware": ["user"]}.'
+)
 _AFTER = ("__call__", "__acall__", "process_response")
 
 
@@ -26,33 +25,47 @@ def needed_by(hooks: Iterable[Any]) -> set[str]:
     return {name for hook in hooks for name in _needed_by(hook)}
 
 
-def handed_on_by(hooks: Iterable[Any]) -> set[str]:
-    """The attributes of the user from which they may work out something for a thread-local. "" is the user itself."""
-    return {name for hook in hooks for name in _handed_on_by(hook)}
+def uses_of_user_by(hooks: Iterable[Any]) -> set[str]:
+    """The attributes of the user from which they may work out something for the view. "" stands for all."""
+    return {name for hook in hooks for name in _uses_of_user_by(hook)}
+
+
+def is_memo(code: CodeType, name: str) -> bool:
+    """Whether this is a helper that works the attribute out for itself where it is absent."""
+    has_response = not {"response", "resp", "get_response"}.isdisjoint((*code.co_varnames, *code.co_names))
+    return name in attributes_stored(code) and not has_response
 
 
 @functools.lru_cache(1024)
 def _needed_by(hook: Any) -> frozenset[str]:
     names = set[str]()
-    for function in _code_of(hook, _AFTER):
-        constants = (function.__globals__.get(name) for name in function.__code__.co_names)
-        names |= attributes_used(function.__code__)[0] | {each for each in constants if type(each) is str}
+    for function, is_helper in _code_of(hook, _AFTER):
+        code = function.__code__
+        names.update(name for name in attributes_read(code) if not (is_helper and is_memo(code, name)))
+        names.update(each for each in map(function.__globals__.get, code.co_names) if type(each) is str)
     return frozenset(names)
 
 
 @functools.lru_cache(1024)
-def _handed_on_by(hook: Any) -> frozenset[str]:
-    codes = [function.__code__ for function in _code_of(hook, _BEFORE) if not module_of(function).startswith(KNOWN)]
-    return frozenset[str]().union(*map(uses_of_user, codes if any(map(has_outlet, codes)) else ()))
+def _uses_of_user_by(hook: Any) -> frozenset[str]:
+    names = set[str]()
+    for function, _ in _code_of(hook, _BEFORE):
+        if not module_of(function).startswith(HIDE_NOTHING) and (uses := uses_of_user(function.__code__)):
+            names |= uses
+            if any(not use.startswith("is_") for use in uses):
+                log.warning(_USES_THE_USER, module_of(function), function.__code__.co_qualname)
+    return frozenset(names)
 
 
-def _code_of(hook: Any, methods: tuple[str, ...]) -> Iterator[FunctionType]:
+def _code_of(hook: Any, methods: tuple[str, ...]) -> Iterator[tuple[FunctionType, bool]]:
+    """Each function that it may run, and whether that is only a helper of it."""
     hook = hook.func if isinstance(hook, functools.partial) else hook
     starts = [getattr(hook, "__func__", hook), *(inspect.getattr_static(hook, name, None) for name in methods)]
     wrapped = list(layers_of(hook))[1:]  # for a decorator, that is the view
 
     def follows(function: FunctionType) -> bool:
-        return function not in wrapped and not module_of(function).startswith(_FRAMEWORKS)
+        return function not in wrapped and not module_of(function).startswith(FRAMEWORKS)
 
     for start in (each for each in starts if type(each) is FunctionType):
-        yield from reachable(start, [getattr(hook, "__self__", hook)], follows, methods)
+        for function in reachable(start, [getattr(hook, "__self__", hook)], follows, methods):
+            yield function, function is not start and function.__name__ not in methods

@@ -11,7 +11,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Container, Iterator
 from typing import Any
 
-from cacheguard.pages.watch import ALL, ANY, watched
+from cacheguard.pages.callers import caller
+from cacheguard.pages.watch import ALL, ANY, ignore, watched
 
 # Parts of the environ that the key covers, or that are the same for every visitor.
 _COVERED = frozenset({
@@ -32,6 +33,24 @@ def environ_name(header: str) -> str:
 class Listener(ABC):
     busy = False  # we are reading the request ourselves
     covered: Container[str] = ()  # more of the environ that the key covers
+
+    def __init__(self) -> None:
+        self.unread: dict[str, tuple[int, Any]] = {}  # how much more often each mapping was fetched than read
+
+    @abstractmethod
+    def count(self, name: str, mapping: Any = None, key: Any = None) -> None:
+        """It counts as read, whoever has read it."""
+
+    def fetched(self, kind: str, mapping: Any) -> None:
+        if not caller().purpose:
+            self.unread[kind] = (self.unread.get(kind, (0,))[0] + 1, mapping)
+
+    def hear_the_unread(self) -> None:
+        """C code, such as orjson, reads a dict where no stand-in sees it. So one that seems unread was read whole."""
+        for kind, (times, mapping) in self.unread.items():
+            if times:
+                self.count(kind, mapping, ALL)
+        self.unread.clear()
 
     @abstractmethod
     def heard(self, name: str, mapping: Any, key: Any) -> None:
@@ -68,7 +87,23 @@ class Listener(ABC):
             elif key is not ANY and (name := environ_name(key)) not in _COVERED and name not in self.covered:
                 self.heard(f"env:{name}", headers, key)
 
-        return watched(headers, read, bool)
+        return watched(headers, read, ignore)
+
+    def scope(self, scope: Any) -> Any:
+        """An ASGI scope holds the same as the environ."""
+
+        def read(key: Any) -> None:
+            if key in ("headers", ALL):
+                headers = {environ_name(name.decode("latin-1")): value for name, value in scope.get("headers", ())}
+                self.heard("headers", headers, ALL)
+            if key in ("query_string", ALL):
+                self.heard("query", scope, "query_string")
+            if key in ("client", ALL):
+                self.heard("env:REMOTE_ADDR", {"client": (scope.get("client") or [""])[0]}, "client")
+            if key not in ("headers", "query_string", "client", "scheme", "type", "path", "method", ANY):
+                self.heard("ASGI scope", {}, "")
+
+        return watched(scope, read, ignore)
 
     def cookies(self, cookies: Any) -> Any:
         return self._mapping("cookie", cookies)
@@ -81,6 +116,8 @@ class Listener(ABC):
 
     def _mapping(self, kind: str, mapping: Any) -> Any:
         def read(key: Any) -> None:
+            if times := self.unread.get(kind, (0,))[0]:
+                self.unread[kind] = (times - 1, mapping)
             self.heard(kind if key is ALL else f"{kind}?" if key is ANY else f"{kind}:{key}", mapping, key)
 
         return watched(mapping, read, lambda key: self.wrote(f"{kind}:{key}"))

@@ -11,7 +11,6 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 from urllib.parse import unquote_plus
 
-from cacheguard.config.codecs import Codec
 from cacheguard.config.policy import Policy, Vary
 from cacheguard.errors import TooManyMisses, Unavailable
 from cacheguard.pages.gaps import Gap, NotCut
@@ -28,7 +27,7 @@ _MAX_AGE = re.compile(r'(?:^|,)\s*(s-maxage|max-age)\s*=\s*"?(\d{0,12})', re.I)
 _NONCES = re.compile(r"'nonce-([^']*)").findall
 _OF_THE_BODY = frozenset({"content-type", "content-length", "content-encoding", "content-language"})
 # What would let a browser or a CDN use a filled page again, or for another visitor.
-_NOT_FILLED = re.compile(r"etag|last-modified|content-length|.+-cache-control|surrogate-control|x-accel-expires", re.I)
+_NOT_FILLED = re.compile(r"etag|last-modified|.+-cache-control|surrogate-control|x-accel-expires", re.I)
 _NOT_KEPT = frozenset({"connection", "keep-alive", "transfer-encoding", "date", "age", "cache-status"})
 
 
@@ -53,6 +52,7 @@ class Page(NamedTuple):
     raised: str = ""
     attributes: str = ""  # as JSON
     returned: str = ""
+    life: float = math.inf  # the most seconds that its view allows it
     gaps: tuple[Gap, ...] = ()
 
     def restore_attributes(self, response: Any) -> None:
@@ -117,18 +117,22 @@ def allowed_life(headers: Headers) -> float:
     return min((mktime_tz(date) - time.time() if date and date[0] < 10_000 else 0 for date in dates), default=math.inf)
 
 
-def to_page(rendered: Rendered, recorder: Recorder, policy: Policy, codec: Codec) -> Page:
-    """`codec` is the site's, for the values of `uncached` blocks. Raises NotCut."""
+def to_page(rendered: Rendered, recorder: Recorder, policy: Policy) -> Page:
+    """Raises NotCut."""
     assert rendered.body is not None
     headers = [(name, value) for name, value in rendered.headers if name.lower() not in _NOT_KEPT]
     by_cookie = policy.vary.cookies or any(name.startswith(("user", "session")) for name in recorder.values)
     headers = _merged(headers, "Vary", [*policy.vary.headers, *(["Cookie"] if by_cookie else []), *recorder.vary])
-    body, headers, gaps = recorder.gaps.cut(rendered.body, headers, codec)
+    body, headers, gaps = recorder.gaps.cut(rendered.body, headers)
     attributes = json.dumps(rendered.attributes) if rendered.attributes else ""
     if any(token in attributes + rendered.returned for token in recorder.gaps.tokens):
         raise NotCut("hands a CSRF token or a CSP nonce to other code")
     if gaps:
-        headers = [header for header in headers if not _NOT_FILLED.fullmatch(header[0])]
+        headers = [
+            header
+            for header in headers
+            if not _NOT_FILLED.fullmatch(header[0]) and header[0].lower() != "content-length"
+        ]
     if gaps or policy.scope == "user":
         headers = private(headers)
     if etag := next((value for name, value in headers if name.lower() == "etag"), ""):
@@ -139,8 +143,9 @@ def to_page(rendered: Rendered, recorder: Recorder, policy: Policy, codec: Codec
     names = tuple(sorted(recorder.values))
     agreed = agreement([recorder.values[name] for name in names])
     return Page(
-        rendered.status, tuple(headers), body, etag, names, agreed, rendered.raised, attributes, rendered.returned, gaps
-    )
+        rendered.status, tuple(headers), body, etag, names, agreed, rendered.raised, attributes, rendered.returned,
+        allowed_life(rendered.headers), gaps,
+    )  # fmt: skip
 
 
 def private(headers: Headers) -> list[tuple[str, str]]:
@@ -150,7 +155,7 @@ def private(headers: Headers) -> list[tuple[str, str]]:
 def as_filled(headers: Headers) -> list[tuple[str, str]]:
     """The changes to the headers of a response that has gaps. An empty value removes one."""
     control = private([header for header in headers if header[0].lower() == "cache-control"])
-    return [*control, *((name, "") for name, _ in headers if _NOT_FILLED.fullmatch(name) and "ength" not in name)]
+    return [*control, *((name, "") for name, _ in headers if _NOT_FILLED.fullmatch(name))]
 
 
 def _merged(headers: Headers, header: str, added: list[str], without: tuple[str, ...] = ()) -> list[tuple[str, str]]:
@@ -197,8 +202,14 @@ def cache_status(parameters: str, detail: Any = None) -> str:
 
 
 def refusal_page(error: Unavailable) -> Page:
+    headers = (("Content-Type", "text/plain; charset=utf-8"), *refusal_headers(error))
+    return Page(error.status, headers, f"{refusal_text(error)}\n".encode())
+
+
+def refusal_text(error: Unavailable) -> str:
     """The reason stays out of it: it names internals."""
-    body = b"Too many requests.\n" if isinstance(error, TooManyMisses) else b"Temporarily unavailable.\n"
-    retry = str(max(math.ceil(error.retry_after), 1))
-    headers = (("Content-Type", "text/plain; charset=utf-8"), ("Retry-After", retry), ("Cache-Control", "no-store"))
-    return Page(error.status, headers, body)
+    return "Too many requests." if isinstance(error, TooManyMisses) else "Temporarily unavailable."
+
+
+def refusal_headers(error: Unavailable) -> list[tuple[str, str]]:
+    return [("Retry-After", str(max(math.ceil(error.retry_after), 1))), ("Cache-Control", "no-store")]

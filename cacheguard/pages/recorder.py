@@ -9,16 +9,16 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
+from cacheguard.config.codecs import Codec
 from cacheguard.pages.callers import caller
 from cacheguard.pages.describe import describe
 from cacheguard.pages.gaps import Gaps
+from cacheguard.pages.hooks import is_memo
 from cacheguard.pages.listener import Listener
+from cacheguard.pages.packages import ISSUE_TOKENS, LIMITERS
 from cacheguard.pages.watch import attributes, own_dict, watching
-from cacheguard.runtime.code import attributes_used
 
 T = TypeVar("T")
-_ISSUE_TOKENS = ("django.middleware.csrf.", "flask_wtf.csrf.")  # a hit asks them for this visitor's own
-_LIMITERS = ("django_ratelimit.", "flask_limiter.", "rest_framework.throttling.", "ninja.throttling.")
 _NOT_COMPARED = {"headers": "reads every header", "ASGI scope": "reads the ASGI scope"}
 
 rendering: ContextVar["Recorder | None"] = ContextVar("cacheguard.rendering", default=None)
@@ -29,13 +29,14 @@ class Recorder(Listener):
 
     locale = ""  # in which the render began
 
-    def __init__(self, value: Callable[[str], str], ignored_attributes: Container[str]) -> None:
+    def __init__(self, value: Callable[[str], str], ignored_attributes: Container[str], codec: Codec) -> None:
+        super().__init__()
         self._value, self._ignored = value, ignored_attributes
         self.values: dict[str, str] = {}
         self.for_locale: set[str] = set()  # read in order to choose a language or a time zone
-        self.written: set[str] = set()
+        self.written: set[str] = set()  # reading these back tells nothing of the visitor
         self.left: set[str] = set()  # attributes and parts of the environ that it has set or changed
-        self.gaps = Gaps()
+        self.gaps = Gaps(codec)
         self.refusal: str | None = None  # why the page cannot be stored
         self.vary: list[str] = []  # what middleware will add to Vary because of these reads
 
@@ -44,7 +45,7 @@ class Recorder(Listener):
             self.note(name)
 
     def wrote(self, name: str) -> None:
-        if not self.busy and (writer := caller()).purpose != "log" and not writer.module.startswith(_ISSUE_TOKENS):
+        if not self.busy and (writer := caller()).purpose != "log" and not writer.module.startswith(ISSUE_TOKENS):
             self.written.add(name)
             self.left.update([name] if name.startswith("env:") else ())
 
@@ -54,17 +55,16 @@ class Recorder(Listener):
         reader = caller()
         if reader.purpose == "locale":
             self.for_locale.add(name)
-        elif reader.module.startswith(_LIMITERS):
+        elif reader.module.startswith(LIMITERS):
             self.refuse("counts against a rate limit")
-        elif not reader.purpose and not reader.module.startswith(_ISSUE_TOKENS):
+        elif not reader.purpose and not reader.module.startswith(ISSUE_TOKENS):
             self.count(name)
 
     def noting(self, name: str, thing: T) -> T:
         self.note(name)
         return thing
 
-    def count(self, name: str) -> None:
-        """Whoever has read it."""
+    def count(self, name: str, mapping: Any = None, key: Any = None) -> None:
         if name in _NOT_COMPARED:
             return self.refuse(_NOT_COMPARED[name])
         try:
@@ -79,7 +79,7 @@ class Recorder(Listener):
     def may_hold_credentials(self) -> bool:
         """Or whatever else a limit is counted by."""
         sent = (name for name, value in self.values.items() if value)
-        kinds = ("cookie", "env:HTTP_", "env:REMOTE_", "request:remote_addr")
+        kinds = ("query:key", "query:api", "query:token", "cookie", "env:HTTP_", "env:REMOTE_", "request:remote_addr")
         return any(name.startswith(kinds) and not name.startswith("env:HTTP_ACCEPT") for name in sent)
 
     @contextlib.contextmanager
@@ -117,13 +117,13 @@ class BlockRecorder(Recorder):
     """Watches the `uncached` blocks of a page. On a hit they would not find what its view has left on the request."""
 
     def __init__(self, value: Callable[[str], str], page: Recorder) -> None:
-        super().__init__(value, ())
+        super().__init__(value, (), page.gaps.codec)
         self._page = page
 
     def note(self, name: str) -> None:
         if name in self._page.left and not self.busy and not (reader := caller()).purpose:
-            if not reader.code or name.partition(":")[2] not in attributes_used(reader.code)[1]:
+            if not reader.frame or not is_memo(reader.frame.f_code, name.partition(":")[2]):
                 self._page.refuse(f"leaves {name} for an uncached block")
 
-    def count(self, name: str) -> None:
+    def count(self, name: str, mapping: Any = None, key: Any = None) -> None:
         pass

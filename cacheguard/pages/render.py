@@ -12,7 +12,7 @@ from cacheguard.pages.gaps import NotCut
 from cacheguard.pages.hooks import needed_by
 from cacheguard.pages.internal import InternalRequest, send_internal
 from cacheguard.pages.listener import environ_name, names_a_user
-from cacheguard.pages.page import Page, Rendered, allowed_life, as_filled, private, to_page, why_not_stored
+from cacheguard.pages.page import Page, Rendered, as_filled, private, to_page, why_not_stored
 from cacheguard.pages.recorder import BlockRecorder, Recorder, rendering
 from cacheguard.pages.variants import Variants
 from cacheguard.pages.visit import Visit
@@ -42,7 +42,6 @@ class CachedView:
         self.shares_queries = source.live and source.policy.sets("live") and not source.policy.strong
         self.foreground: set[tuple[str, ...]] = set()  # reads that a clean request has failed to reproduce
         self.variants = Variants()
-        self.loses_blocks = False  # it has changed the marker of an `uncached` block, so those render in place
 
 
 class _Replay(Load):
@@ -52,7 +51,7 @@ class _Replay(Load):
         return value.status == 404
 
     def longest_life(self, value: Page) -> float:
-        return allowed_life(value.headers)
+        return value.life
 
 
 class Render(_Replay):
@@ -89,17 +88,21 @@ class Render(_Replay):
         await self._judge(io, rendered)
         try:
             if not (reason := why_not_stored(rendered, self._recorder)):
-                return to_page(rendered, self._recorder, self.view.policy, self._codec)
+                return to_page(rendered, self._recorder, self.view.policy)
         except NotCut as error:
             reason = str(error)
         self.reason = reason
         raise Unshared("uncacheable", failed=rendered.status >= 500)
 
-    async def _render(self, io: IO) -> Rendered:
+    async def _render(self, io: IO, takes_blocks: bool = True) -> Rendered:
         visit, view = self.visit, self.view
-        self._recorder = recorder = Recorder(self._following_sessions(), view.policy.vary.ignore_attributes)
+        self._recorder = recorder = Recorder(
+            self._following_sessions(), view.policy.vary.ignore_attributes, self._codec
+        )
         gaps, nonces = recorder.gaps, await visit.blocking(io, visit.nonces)
-        gaps.takes_blocks, outer = not view.loses_blocks, rendering.set(recorder)
+        gaps.takes_blocks = takes_blocks and not view.variants.loses_blocks(visit.query)
+        undo = await visit.blocking(io, visit.checkpoint)
+        outer = rendering.set(recorder)
         if visit.early:
             visit.early.successor = recorder
         try:
@@ -114,8 +117,10 @@ class Render(_Replay):
             if visit.early:
                 visit.early.successor = None
         if gaps.has_lost_blocks(None if rendered.raised else rendered.body):
-            view.loses_blocks = True
-            return await self._render(io)
+            view.variants.note_lost_blocks(visit.query)
+            undo()
+            return await self._render(io, takes_blocks=False)
+        await visit.blocking(io, recorder.hear_the_unread)
         for name, nonce in nonces.items():
             if made := visit.made_nonce(nonce):
                 gaps.tokens.setdefault(made, name)
@@ -129,7 +134,7 @@ class Render(_Replay):
         leases = [lease for lease in running_loads()[-1:] if lease.for_page and self._host.follows_rows]
 
         def value(name: str) -> str:
-            if (text := self.visit.value(name)) and name.startswith("session"):
+            if (text := self.visit.value(name)) not in ("", "True", "False") and name.partition(":")[0] == "session":
                 for lease in leases:
                     lease.live = True
             return text

@@ -16,9 +16,8 @@ from cacheguard.config.codecs import signed_like
 from cacheguard.config.policies import Declaration, compile_glob
 from cacheguard.config.policy import NO_FALLBACK
 from cacheguard.errors import TooManyMisses, Unavailable
-from cacheguard.pages.describe import fingerprint
+from cacheguard.pages.admission import admit
 from cacheguard.pages.fill import filled
-from cacheguard.pages.hooks import handed_on_by
 from cacheguard.pages.internal import INTERNAL, InternalRequest
 from cacheguard.pages.page import FORMAT, PageCodec, agreement, cache_status, kept_query, not_modified
 from cacheguard.pages.render import CachedView, Render, fallback_page
@@ -31,7 +30,6 @@ from cacheguard.stores.keys import digest
 from cacheguard.stores.marks import PURGED
 
 _MAX_DEPTH = 6
-_FLAGS = frozenset({"is_authenticated", "is_anonymous", "is_active", "is_staff", "is_superuser"})
 _HIT = cache_status("hit")
 _UNSTORED = "fwd=uri-miss; stored=?0"
 _serving = ContextVar("cacheguard.serving", default=False)  # a view inside a cached view is part of that page
@@ -115,10 +113,10 @@ class Pages:
         internal: InternalRequest | None = visit.environ.get(INTERNAL)
         if internal:
             internal.source, internal.origin = view.source, view.origin
+        early = visit.early.that_count(policy.vary, visit.query) if visit.early and visit.early.values else None
         if view.trims_query:
             visit.query = kept_query(visit.query, policy.vary)
-        early = visit.early.that_count(policy.vary, visit.query) if visit.early and visit.early.values else None
-        reason, asker = await visit.blocking(io, _who_asks, view, visit) if io.is_async else _who_asks(view, visit)
+        reason, asker = await visit.blocking(io, admit, view, visit) if io.is_async else admit(view, visit)
         if early and not reason and not internal:
             reason = view.variants.why_not_kept(digest(repr(early)), tuple(early), list(early.values()))
         if reason:
@@ -246,45 +244,6 @@ def _path_of(url: str) -> str:
     if not parts.path.startswith("/") and not parts.netloc:
         raise ValueError(f"{url!r} is neither a URL nor a path that starts with a slash.")
     return unquote(parts.path) or "/"
-
-
-def _who_asks(view: CachedView, visit: Visit) -> tuple[str | None, str]:
-    """Why the request goes around the cache, or else the text for its first key."""
-    environ, scope = visit.environ, view.policy.scope
-    if visit.method != "GET" and visit.method != "HEAD":
-        return "method", ""
-    if "HTTP_RANGE" in environ:
-        return "has a Range", ""
-    if environ.get("CONTENT_LENGTH", "") not in ("", "0") or "HTTP_TRANSFER_ENCODING" in environ:
-        return "has a body", ""
-    if visit.inside == "check" or (visit.inside and scope == "user"):
-        return "has a decorator inside the cache", ""
-    try:
-        user = visit.user() if scope == "user" else None
-    except TypeError:
-        return "has a user who cannot be told from others", ""
-    if "HTTP_AUTHORIZATION" in environ or environ.get("REMOTE_USER"):
-        if user is None and not (scope == "public" and visit.has_checked_credentials()):
-            return "has credentials", ""
-    if scope == "anonymous" and visit.is_member():
-        return "has a user", ""
-    if reason := visit.obstacle():
-        return reason, ""
-    try:
-        declared = visit.values(view.declared) if view.declared else ""
-        if scope == "public" and visit.early and "user" not in view.policy.vary.ignore_in_middleware:
-            user = _handed_on(visit)
-        place = (visit.method, visit.scheme, visit.host, visit.path, visit.identity)
-        return None, repr((place, visit.context(), scope, user, declared))
-    except TypeError:
-        return "takes an argument that cannot be part of a key", ""
-
-
-def _handed_on(visit: Visit) -> str | None:
-    """What hooks may have told the view of the user, such as a tenant in a thread-local."""
-    if not (names := handed_on_by(visit.hooks(after=False))) or (user := visit.current_user()) is None:
-        return None
-    return repr([getattr(user, name, None) is True for name in sorted(names)]) if names <= _FLAGS else fingerprint(user)
 
 
 async def _values(io: IO, visit: Visit, reads: tuple[str, ...]) -> list[str]:

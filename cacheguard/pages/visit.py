@@ -33,7 +33,7 @@ class Visit(ABC):
     query: str  # without the parameters that the policy ignores, once it is being served
     policy: Policy
     early: EarlyReads | None = None  # None if no code of the site's has run before the cache
-    is_routed = True  # the URL leads to the cache, and not to a function that calls it
+    is_routed = True  # False where a test calls the view, so that nothing before it was watched
     response: Any = None  # the view's own, once it has rendered
     identity = ""  # of the view, since one route may call several
     inside: Inside = ""
@@ -164,6 +164,10 @@ class Visit(ABC):
     @abstractmethod
     async def call_view(self, io: IO) -> Any:
         """Call the view, unwatched."""
+
+    @abstractmethod
+    def checkpoint(self) -> Callable[[], object]:
+        """Returns a call that takes back what the view does to the session and the messages."""
 
     @abstractmethod
     def trimmed(self) -> AbstractContextManager[object]:

@@ -18,10 +18,15 @@ _TELLS_NOTHING = frozenset({
 _OWN = frozenset({"_watch", "get", "update", "__reduce_ex__", "__deepcopy__"})
 _MERGES = (dis.opmap["DICT_UPDATE"], dis.opmap["DICT_MERGE"])
 _STAND_INS, _WATCH = "_cacheguard_stand_ins", "_cacheguard_watch"
-_FRAMEWORKS = ("django.", "rest_framework.", "flask.", "werkzeug.")
+_FETCHES = {"GET": "query", "args": "query", "COOKIES": "cookie", "cookies": "cookie"}
+_REQUEST_CLASSES = ("django.", "rest_framework.", "flask.", "werkzeug.")
 
 OnKey = Callable[[Any], object]
 own_dict: Callable[[Any], dict[str, Any]] = lambda target: object.__getattribute__(target, "__dict__")  # noqa: E731
+
+
+def ignore(key: object) -> None:
+    pass
 
 
 class Watched:
@@ -106,7 +111,7 @@ class _WatchedDict(Watched, dict[str, Any]):  # type: ignore[misc]
 
     def __init__(self, target: Any, on_read: OnKey, on_write: OnKey) -> None:
         Watched.__init__(self, target, on_read, on_write)
-        dict.update(self, dict.items(target) or {"": ""})  # type: ignore[arg-type]  # json does not look into an empty one
+        dict.update(self, dict.items(target))
 
 
 class _WatchedQueryDict(_WatchedDict):
@@ -133,10 +138,20 @@ def watched(target: Any, on_read: OnKey, on_write: OnKey) -> Any:
     kind: Any = type(target)
     if issubclass(kind, Watched):
         return watched(target._watch[0], on_read, on_write)
+    base, stand_in = _class_for(kind)
+    made = base.__new__(stand_in)
+    stand_in.__init__(made, target, on_read, on_write)
+    return made
+
+
+@functools.lru_cache(256)
+def _class_for(kind: Any) -> tuple[Any, Any]:
+    """Calling it, as in `type(request.GET)(…)`, makes a real one."""
+    members = {"__new__": lambda cls, *args, **kwargs: kind(*args, **kwargs)}
     if not issubclass(kind, dict):
-        return Watched(target, on_read, on_write)
+        return object, type(kind.__name__, (Watched,), members)
     has_two_faces = kind.__iter__ is dict.__iter__ and kind.__getitem__ is not dict.__getitem__
-    return (_WatchedQueryDict if has_two_faces else _WatchedDict)(target, on_read, on_write)
+    return dict, type(kind.__name__, (_WatchedQueryDict if has_two_faces else _WatchedDict,), members)
 
 
 def unwatched(thing: Any) -> Any:
@@ -148,11 +163,11 @@ def swap_class(target: object, kind: type) -> None:
 
 
 def real_class(target: object) -> type:
-    return getattr(type(target), "cacheguard_real", type(target))
+    return vars(type(target)).get("cacheguard_real", type(target))
 
 
 def _subclass(original: Any, members: Mapping[str, object]) -> type:
-    real = getattr(original, "cacheguard_real", original)
+    real = vars(original).get("cacheguard_real", original)
     return type(
         real.__name__, (original,), {**members, "__slots__": (), "__module__": real.__module__, "cacheguard_real": real}
     )
@@ -168,19 +183,27 @@ class StandIns:
         self, target: Any, listener: Any, makers: Mapping[str, Callable[[Any, Any], Any]], derived: tuple[str, ...]
     ) -> None:
         self.listener, self.makers, self.made = listener, makers, dict[str, tuple[Any, Any]]()
-        original: Any = type(target)
-        self._target, self._original = target, original
+        self._target, self._derived = target, derived
         own_dict(target)[_STAND_INS] = self
-        swap_class(target, _class_with_stand_ins(original, tuple(makers), derived))
+        self.set_class(type(target))
+
+    def set_class(self, original: Any) -> None:
+        self._original = original
+        swap_class(self._target, _class_with_stand_ins(original, tuple(self.makers), self._derived))
 
     def stop(self) -> None:
         swap_class(self._target, self._original)
-        del own_dict(self._target)[_STAND_INS]
+        own_dict(self._target).pop(_STAND_INS, None)
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _class_with_stand_ins(original: Any, names: tuple[str, ...], derived: tuple[str, ...]) -> type:
-    return _subclass(original, {name: _stand_in(original, name, name in derived) for name in (*names, *derived)})
+    def set_class(self: Any, kind: type) -> None:  # middleware may give the request a class of its own
+        stand_ins = own_dict(self).get(_STAND_INS)
+        stand_ins.set_class(kind) if stand_ins else swap_class(self, kind)
+
+    members = {name: _stand_in(original, name, name in derived) for name in (*names, *derived)}
+    return _subclass(original, {**members, "__class__": property(real_class, set_class)})
 
 
 def _stand_in(original: type, name: str, is_derived: bool) -> property:
@@ -201,15 +224,15 @@ def _stand_in(original: type, name: str, is_derived: bool) -> property:
 
     def get(self: Any) -> Any:
         own = own_dict(self)
-        stand_ins = own[_STAND_INS]
-        listener = stand_ins.listener
-        if listener.is_deaf():
+        if not (stand_ins := own.get(_STAND_INS)) or (listener := stand_ins.listener).is_deaf():
             return own[name] if name in own else compute(self)
         if name in own:
             real = own[name]
         else:
             with listener.unheard():  # parsing the cookies is not reading them
                 real = compute(self)
+        if name in _FETCHES:
+            listener.fetched(_FETCHES[name], real)
         if (made := stand_ins.made.get(name)) and made[0] is real:
             return made[1]
         if (given := stand_ins.makers[name](listener, real)) is not real:
@@ -243,7 +266,10 @@ def watching(
     try:
         yield
     finally:
-        swap_class(target, original)
+        if type(target) is _watched_class(original):
+            swap_class(target, original)
+        else:  # the view has given it another class, so what it read after that is unknown
+            on_read("__dict__")
         del own_dict(target)[_WATCH]
 
 
@@ -269,12 +295,12 @@ def _holds_state(target: Any, kind: type, name: str) -> bool:
     if not hasattr(member, "__get__"):  # a default, such as `tenant = None`
         return True
     code = getattr(member, "fget", None) or getattr(member, "func", member)
-    if str(getattr(code, "__module__", "")).startswith(_FRAMEWORKS):
+    if str(getattr(code, "__module__", "")).startswith(_REQUEST_CLASSES):
         return inspect.isfunction(member) and name in own_dict(target)
     return not isinstance(member, property) or is_settable(member) or hasattr(member, "__dict__")
 
 
-@functools.cache
+@functools.lru_cache(256)
 def _watched_class(original: Any) -> type:
     def report(self: Any, name: str) -> None:
         on_read, _, known, _ = own_dict(self)[_WATCH]

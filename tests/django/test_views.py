@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import threading
+import unittest.mock
 
 import django
 import jinja2
@@ -525,15 +526,51 @@ class Tenants(MiddlewareMixin):
         local.value = request.user.username
 
 
+class Scopes:
+    def __init__(self, get_response):
+        self.get_response = get_response
+
+    def __call__(self, request):
+        with unittest.mock.patch.object(local, "value", request.user.username, create=True):
+            return self.get_response(request)
+
+
 class Flags(MiddlewareMixin):
     def process_request(self, request):
         local.value = request.user.is_authenticated
         logging.getLogger(__name__).info("%s", request.user.username)
 
 
-@pytest.mark.parametrize(("hook", "texts", "hits"), [("Tenants", ["a", "b", ""], 0), ("Flags", [True, True, False], 1)])
+@pytest.mark.parametrize(
+    ("hook", "texts", "hits"),
+    [("Tenants", ["a", "b", ""], 0), ("Scopes", ["a", "b", ""], 0), ("Flags", [True, True, False], 1)],
+)
 def test_what_middleware_works_out_from_the_user_keeps_public_pages_apart(route, settings, hook, texts, hits):
     settings.MIDDLEWARE = [*settings.MIDDLEWARE[:-1], f"{__name__}.{hook}", settings.MIDDLEWARE[-1]]
     route("page", cached_view(scope="public")(lambda request: JsonResponse(local.value, safe=False)))
     responses = [client.get("/page") for client in (member("a"), member("b"), Client())]
     assert [r.json() for r in responses] == texts and [r["Cache-Status"] for r in responses].count(HIT) == hits
+
+
+def test_middleware_that_reads_the_asgi_scope(route):
+    django_urls.hooks.append(lambda request: kept.append(dict(request.scope["headers"])[b"x-shop"]))
+    route("page", cached_view(lambda request: HttpResponse(kept[-1])))
+    kept = []
+    responses = [asyncio.run(AsyncClient().get("/page", headers={"X-Shop": shop})) for shop in "aba"]
+    assert [r.content for r in responses] == [b"a", b"b", b"a"] and responses[2]["Cache-Status"] == HIT
+
+
+def remembering(get_response):
+    def middleware(request):
+        request.currency = request.COOKIES.get("currency")
+        response = get_response(request)
+        response.set_cookie("currency", request.currency)
+        return response
+
+    return middleware
+
+
+def test_an_attribute_that_middleware_sets_and_reads_again_after_the_view(route, settings):
+    settings.MIDDLEWARE = [f"{__name__}.remembering", *settings.MIDDLEWARE]
+    route("page", cached_view(lambda request: setattr(request, "currency", "CHF") or HttpResponse()))
+    assert [Client().get("/page").cookies["currency"].value for _ in range(2)] == ["CHF"] * 2

@@ -325,3 +325,13 @@ def test_members_whom_a_hook_finds_share_a_public_page_unless_a_hook_hands_them_
     clients = {name: app.test_client() for name in "ab"}
     responses = [client.get(f"/sign-in?name={name}") and client.get("/page") for name, client in clients.items()]
     assert (responses[1].text, responses[1].headers["Cache-Status"]) == (("b", STORED) if hands_on else ("same", HIT))
+
+
+def test_what_a_view_leaves_for_a_signal_receiver(make_app):
+    def mark(sender, response):
+        response.headers["X-Robots-Tag"] = flask.g.get("robots", "all")
+
+    app = make_app()
+    app.add_url_rule("/page", "page", cached_view(lambda: setattr(flask.g, "robots", "none") or ""))
+    with flask.request_finished.connected_to(mark, app):
+        assert [app.test_client().get("/page").headers["X-Robots-Tag"] for _ in range(2)] == ["none"] * 2

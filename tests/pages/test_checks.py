@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import itertools
 
@@ -13,6 +14,7 @@ import flask_smorest
 import marshmallow
 import pytest
 from django.contrib.auth.models import User
+from django.core.exceptions import PermissionDenied
 from django.http import HttpResponse
 from django.template import engines
 from django.template.response import TemplateResponse
@@ -91,6 +93,23 @@ def django_limits():
         def process_request(self, request):
             return None if allows() else HttpResponse(status=403)
 
+    def must_allow():
+        if not allows():
+            raise PermissionDenied
+        return "client"
+
+    def setup(self, request):
+        View.setup(self, request), must_allow()
+
+    def with_a_result(view):
+        @functools.wraps(view)
+        def wrapper(request):
+            client = must_allow()
+            (response := view(request))["X-Client"] = client
+            return response
+
+        return wrapper
+
     def on(name):
         return method_decorator(limit, name)(type("Page", (View,), {"get": page})).as_view()
 
@@ -102,6 +121,11 @@ def django_limits():
         "on an API view": method_decorator(limit, "get")(type("Api", (APIView,), {"get": page})).as_view(),
         "own": check(page),
         "own dispatch": Mixin.as_view(),
+        "without wraps": (lambda view: lambda request: view(request) if allows() else HttpResponse(status=403))(
+            lambda request: page(request)
+        ),
+        "in setup": type("Page", (View,), {"get": page, "setup": setup}).as_view(),
+        "with a result": with_a_result(lambda request: HttpResponse()),
         "from middleware": decorator_from_middleware(Middleware)(lambda request: HttpResponse()),
     }
 
@@ -309,6 +333,21 @@ def test_flask_tokens_get_hits(app):
     assert [get("/mine?who", name) for name in "aba"] == [("a", False), ("b", False), ("a", True)]
     revoked.add("a")
     assert [get("/public", "a"), get("/mine?who", "a")] == [(401, False)] * 2
+
+
+def test_a_tenant_that_a_hook_takes_from_a_token(app):
+    tenant = contextvars.ContextVar("tenant")
+
+    @app.before_request
+    def choose():
+        jwt.verify_jwt_in_request()
+        tenant.set(jwt.get_jwt()["sub"])
+
+    jwt.JWTManager(app)
+    app.add_url_rule("/public", "public", lambda: tenant.get())
+    with app.app_context():
+        tokens = [{"Authorization": f"Bearer {jwt.create_access_token(name)}"} for name in "ab"]
+    assert [app.test_client().get("/public", headers=headers).text for headers in tokens] == ["a", "b"]
 
 
 def same_as_uncached(app, route, **headers):

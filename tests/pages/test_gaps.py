@@ -7,8 +7,10 @@ import json
 from urllib.parse import quote
 
 import pytest
+from django.utils.functional import SimpleLazyObject
 from markupsafe import Markup
 
+from cacheguard import testing
 from tests.helpers import Source, results, start, waiting
 from tests.sites.drivers import DjangoSite, Reply
 
@@ -166,6 +168,40 @@ def test_whatever_happens_around_a_block_each_visitor_gets_what_the_bare_view_gi
         member = site.member(name)
         assert member().body == member("/bare").body
         assert case == "dropped" or name in member().body.lower()
+
+
+def test_a_view_that_runs_again_for_a_lost_block_counts_once(site):
+    def view(r):
+        r.whole_session["count"] = r.whole_session.get("count", 0) + 1
+        r.add_message()
+        return f"{r.whole_session['count']} {r.base_template()} " + r.render("{% uncached 'b' %}")
+
+    site.templates["b"] = "block"
+    site.page(lambda r: view(r).upper() if "capitals" in r.parameters else r.render("{% uncached 'b' %}"))
+    assert site.get("/page?capitals").body == "1 LOG IN ADDED BLOCK"
+    assert [site.get().cache, site.get().cache] == [STORED, HIT]
+
+
+@pytest.mark.parametrize("value", ["user", "csrf_token", "request.csp_nonce"])
+def test_a_lazy_value_that_a_block_is_given_is_read_by_the_page(site, value):
+    site.templates["b"] = "{{ value }}"
+    site.before(
+        lambda r: setattr(r.request, "user", SimpleLazyObject(lambda: r.session())) if value == "user" else None
+    )
+    given = {"user": lambda r: r.request.user, "csrf_token": lambda r: SimpleLazyObject(r.csrf)}
+    view = lambda r: r.render("{% uncached 'b' value=v %}", v=given.get(value, lambda r: r.request.csp_nonce)(r))  # noqa: E731
+    site.page(view, scope="public")
+    assert len({site.guest(name)().body for name in "abc"}) == 3
+
+
+@pytest.mark.parametrize(("control", "life"), [("s-maxage=100", 100), ("max-age=0, s-maxage=200", 200)])
+def test_a_filled_page_lives_as_long_as_its_view_allows(site, control, life):
+    site.page(lambda r: Reply(r.csrf(), headers=(("Cache-Control", control),)), jitter=0)
+    site.get()
+    testing.advance(site.guard, life - 20)
+    assert site.get().cache == HIT
+    testing.advance(site.guard, 21)
+    assert site.get().cache != HIT
 
 
 def test_no_text_passes_for_a_block(site):

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import json
 import logging
 import pickle
@@ -11,7 +12,9 @@ import types
 import uuid
 from urllib.parse import urlencode
 
+import orjson
 import pytest
+from django import forms
 
 from cacheguard import testing
 from tests.helpers import make_local
@@ -45,6 +48,8 @@ USES = {
     "copy": lambda given: list(given.copy().lists()),
     "deepcopy": lambda given: list(copy.deepcopy(given).lists()),
     "pickle": lambda given: list(pickle.loads(pickle.dumps(given)).lists()),
+    "read by C": lambda given: orjson.dumps(given),
+    "its class": lambda given: type(given)() == given,
     "equal": lambda given: given == {},
     "text": repr,
 }
@@ -138,6 +143,54 @@ def test_reads_for_a_log_do_not_count(site, logged):
     assert [each.cache for each in seen] == [STORED, HIT, HIT] and logged.records[1].request_id[0] == "0"
 
 
+def test_a_value_that_is_only_logged_later_does_not_count(site):
+    def hook(r):
+        url = r.url
+        logger.debug("%s", url)
+
+    site.before(hook)
+    site.page(lambda r: "page")
+    assert [site.get(f"/page?gclid={n}").cache for n in "12"] == [STORED, HIT]
+
+
+@pytest.mark.parametrize("kind", ["form", "cached property"])
+def test_what_is_first_worked_out_for_a_log_and_then_shown_counts(site, kind):
+    class Search:
+        def __init__(self, r):
+            self.r = r
+
+        @functools.cached_property
+        def errors(self):
+            return self.r.parameters.get("a")
+
+    def view(r):
+        search = Currency(r.parameters) if kind == "form" else Search(r)
+        logger.debug("%s", search.errors)
+        return search.cleaned_data["a"] if kind == "form" else search.errors
+
+    site.page(view)
+    assert [site.get(f"/page?a={word}").body for word in ("cats", "dogs")] == ["cats", "dogs"]
+
+
+def test_middleware_can_give_the_request_another_class(site):
+    def hook(r):
+        request = getattr(r.request, "_get_current_object", lambda: r.request)()
+        request.__class__ = type("Own", (request.__class__,), {"shop": lambda self: self.headers["X-Shop"]})
+        local.value = request.headers["X-Currency"]
+
+    site.before(hook)
+    site.page(lambda r: r.request.shop() + local.value)
+    site.page(lambda r: r.request.shop() + local.value, path="bare", cached=False)
+    for path, shown in itertools.product(["/page", "/bare"], ["aa", "ab", "ba"]):
+        assert site.get(path, headers={"X-Shop": shown[0], "X-Currency": shown[1]}).body == shown
+
+
+def test_middleware_sees_the_parameters_that_the_view_does_not(site):
+    site.before(lambda r: setattr(local, "value", r.parameters.get("currency", "USD")))
+    site.page(lambda r: local.value, vary={"query": ["page"]})
+    assert [site.get(path).body for path in ("/page?currency=EUR", "/page")] == ["EUR", "USD"]
+
+
 def test_what_was_read_for_a_log_counts_once_the_page_reads_it_too(site, logged):
     def view(r):
         logger.warning("%s", r.accepts_html())
@@ -159,8 +212,19 @@ def test_variants_that_never_repeat_stop_being_stored(site, server, where):
         return site.get(headers={"Cookie": f"theme=a; visit={visit}"}, cookies={"theme": "a", "visit": str(visit)})
 
     seen = [get(number).cache for number in range(110)]
-    assert seen[-1] == 'fwd=bypass; detail="depends on cookie:visit which never repeats"' and seen.count(STORED) <= 101
+    assert (
+        seen[-1] == 'fwd=bypass; detail="depends on cookie:visit which does not repeat"' and seen.count(STORED) <= 101
+    )
     assert [get("again").cache[:12] for _ in range(3)] == ["fwd=bypass; ", STORED[:12], HIT]
+
+
+class Currency(forms.Form):
+    a = forms.CharField()
+
+
+def country_of(r):
+    address = r.address()
+    return hash(address)
 
 
 BEFORE = {
@@ -178,6 +242,12 @@ BEFORE = {
         lambda r: "Mobile" in r.request.headers.get("User-Agent", ""),
         lambda v: {"headers": {"User-Agent": "Mobile" if v == "a" else "Desktop"}},
     ),
+    "an office's address": (
+        lambda r: r.address().startswith("127.0.0.2"),
+        lambda v: {"address": "127.0.0.2" if v == "a" else "127.0.0.3"},
+    ),
+    "a country": (lambda r: country_of(r), lambda v: {"address": "127.0.0.2" if v == "a" else "127.0.0.3"}),
+    "a form": (lambda r: Currency(r.parameters).is_valid(), lambda v: {"path": f"/page?{v}=1"}),
     "a pattern of browsers": (
         lambda r: bool(re.search("a", r.request.headers.get("User-Agent", ""))),
         lambda v: {"headers": {"User-Agent": v}},
@@ -264,13 +334,16 @@ def test_what_a_view_leaves_for_later_middleware_keeps_its_page_out(site, how):
     assert site.renders == 3
 
 
-def test_a_route_that_calls_a_cached_view_only_for_some(site):
-    def choose(view):
-        cached = site.cached_view(view)
-        return lambda *args: (cached if "cached" in site.request(*args).parameters else view)(*args)
+def test_a_function_that_calls_a_cached_view_is_watched_from_its_second_request(site):
+    def calling(view):
+        views = [site.cached_view(view)]
 
-    site.before(lambda r: setattr(local, "value", r.request.headers["X-Shop"]))
-    site.route("page", "page", lambda r: local.value, choose)
-    site.get(headers={"X-Shop": "a"})
-    seen = [site.get("/page?cached", headers={"X-Shop": shop}) for shop in "ababa"]
+        def route(*args):
+            local.value = site.request(*args).request.headers["X-Shop"]
+            return views[0](*args)
+
+        return route
+
+    site.route("page", "page", lambda r: local.value, calling)
+    seen = [site.get(headers={"X-Shop": shop}) for shop in "ababa"]
     assert [each.body for each in seen] == list("ababa") and seen[-1].cache == HIT

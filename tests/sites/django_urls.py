@@ -16,7 +16,7 @@ from rest_framework.response import Response
 from rest_framework.throttling import AnonRateThrottle
 
 from cacheguard_django import cached_view
-from cacheguard_django.served import uncached_paths
+from cacheguard_django.served import routes
 
 from .shared import slow_render
 
@@ -127,5 +127,5 @@ def route(pattern, view, name=None):
 def reset_routes():
     del urlpatterns[_fixed:], hooks[:]
     templates.clear()
-    uncached_paths.__init__()
+    routes.__init__()
     clear_url_caches()

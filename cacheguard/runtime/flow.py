@@ -1,0 +1,201 @@
+"""Reads a function's bytecode for what it does with a value: a view's result, a header, the user."""
+
+import dis
+import functools
+import re
+from collections.abc import Iterator
+from types import CodeType
+from typing import Literal
+
+Statement = tuple[dis.Instruction, ...]
+Use = Literal["logged", "returned", "decided by", "kept"]
+
+_LOG_METHODS = frozenset({"debug", "info", "warning", "error", "exception", "critical", "log"})
+_NAMES_A_LOGGER = re.compile(r"(?:^|_|get)(?:log|logger|logging)$", re.I).search
+_NAMES_A_REQUEST = re.compile(r"(?:^|_)(?:request|req|g)$").search
+_NAMES_A_USER = frozenset({"user", "current_user", "auth", "get_current_user", "get_jwt", "get_jwt_identity"})
+_TESTS = frozenset({"startswith", "endswith", "find", "index", "count"})
+# Calls that neither refuse a request nor decide anything.
+_PLAIN_CALLS = {*dir(str), *dir(dict), "str", "dict", "list", "map", "getattr", "setattr", "uuid4"} - _TESTS
+_PLAIN_CALLS |= {"time", "monotonic", "perf_counter", "ensure_sync"}
+_AWAITS = (
+    "GET_AWAITABLE", "LOAD_CONST", "SEND", "YIELD_VALUE", "RESUME", "JUMP_BACKWARD_NO_INTERRUPT", "END_SEND",
+    "CLEANUP_THROW",
+)  # fmt: skip
+_STARRED = "CALL_FUNCTION_EX"
+_CALLS = ("CALL", "CALL_KW", _STARRED)
+_GETS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+
+
+def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+    """The same in every Python: one variable to an instruction, and no POP_TOP within an `or`."""
+    before = ""
+    for step in dis.get_instructions(code):
+        if step.opname.count("FAST") == 2:
+            kinds = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
+            yield from (
+                step._replace(opname=f"{kind}_FAST", argval=name) for kind, name in zip(kinds, step.argval, strict=True)
+            )
+        elif step.opname in ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL", "PRECALL", "KW_NAMES"):
+            continue
+        elif step.opname != "POP_TOP" or not before.startswith(("POP_JUMP", "RETURN_GENERATOR")):
+            yield step
+        before = step.opname
+
+
+@functools.lru_cache(4096)
+def _statements(code: CodeType) -> tuple[Statement, ...]:
+    """Roughly: a condition belongs to the first statement under it."""
+    statements: list[list[dis.Instruction]] = [[]]
+    for step in _steps(code):
+        statements[-1].append(step)
+        if step.opname.startswith(("POP_TOP", "STORE", "RETURN_VALUE", "RETURN_CONST", "RAISE")):
+            statements.append([])
+    return tuple(map(tuple, filter(None, statements)))
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for each in code.co_consts:
+        if type(each) is CodeType:
+            yield from _nested(each)
+
+
+def names_in(code: CodeType) -> set[str]:
+    return {name for each in _nested(code) for name in each.co_names}
+
+
+def _loads(step: dis.Instruction, name: str) -> bool:
+    return step.opname.startswith("LOAD") and step.opname != "LOAD_CONST" and step.argval == name
+
+
+def _other_calls(steps: Statement) -> int:
+    plain = sum(step.opname in (*_GETS, "LOAD_GLOBAL") and step.argval in _PLAIN_CALLS for step in steps)
+    return sum(step.opname in _CALLS for step in steps) - plain
+
+
+def _is_logged(statement: Statement, offset: int) -> bool:
+    """Whether that offset is within the arguments of a call such as `logger.info(…)`."""
+    for index, step in enumerate(statement):
+        if step.offset < offset and step.opname in _GETS and step.argval in _LOG_METHODS and index:
+            receiver = (
+                statement[max(index - 5, 0) : index]
+                if statement[index - 1].opname == "CALL"
+                else [statement[index - 1]]
+            )
+            if any(_NAMES_A_LOGGER(str(each.argval)) for each in receiver):
+                return True
+    return False
+
+
+@functools.lru_cache(4096)
+def uses_of_result(code: CodeType, offset: int, own_calls: int = 0) -> frozenset[Use]:
+    """What becomes of the value that the instruction at this offset gives, also through local variables.
+
+    `own_calls` is 1 where that instruction calls a function that has been judged already.
+    """
+    statements, uses, followed = _statements(code), set[Use](), set[str]()
+    places = [(next(each for each in reversed(statements) if each[0].offset <= offset), offset, own_calls)]
+    for statement, at, judged in places:
+        rest, last = [step for step in statement if step.offset > at], statement[-1]
+        if _is_logged(statement, at):
+            uses.add("logged")
+            continue
+        is_tested = any(
+            step.opname in ("CONTAINS_OP", "COMPARE_OP") or step.opname in _GETS and step.argval in _TESTS
+            for step in rest
+        )
+        is_passed = any(step.opname in _CALLS for step in rest) and _other_calls(statement) > judged
+        if is_tested or (is_passed and last.opname != "POP_TOP"):
+            uses.add("decided by")
+        elif last.opname != "STORE_FAST" or any("JUMP_IF" in step.opname for step in rest):
+            uses.add("returned" if last.opname == "RETURN_VALUE" else "kept")
+        if last.opname == "STORE_FAST" and last.argval not in followed:
+            followed.add(last.argval)
+            places += [(each, step.offset, 0) for each in statements for step in each if _loads(step, last.argval)]
+    return frozenset(uses)
+
+
+@functools.lru_cache(1024)
+def returns_result_of(code: CodeType, name: str) -> bool:
+    """Whether it calls `name`, and always returns what that gave at once, untouched."""
+    at = {step.offset: step.opname for step in _steps(code)}
+    uses = [each[index:] for each in _statements(code) for index, step in enumerate(each) if _loads(step, name)]
+    for use in uses:
+        calls = [index for index, step in enumerate(use) if step.opname in _CALLS]
+        starred = [index for index in calls if use[index].opname == _STARRED]  # as in `ensure_sync(view)(*args)`
+        if not starred and use is not uses[-1] and use[-1].opname != "RETURN_VALUE":
+            continue  # it only asks for the view's name, or hands the view to a helper
+        after = use[(starred or calls or [len(use)])[0] + 1 :]
+        following = next((step for step in after if step.opname not in _AWAITS), use[0])
+        if (at[following.argval] if following.opname == "JUMP_FORWARD" else following.opname) != "RETURN_VALUE":
+            return False
+    return bool(uses)
+
+
+@functools.lru_cache(1024)
+def calls_with_stars(code: CodeType, name: str) -> bool:
+    return any(
+        _loads(step, name) and any(later.opname == _STARRED for later in each[index:])
+        for each in _statements(code)
+        for index, step in enumerate(each)
+    )
+
+
+@functools.lru_cache(1024)
+def may_refuse(code: CodeType, name: str) -> bool:
+    """Whether it may do anything but call `name` and make something of the result."""
+    steps = tuple(_steps(code))
+    last = max((index for index, step in enumerate(steps) if _loads(step, name)), default=len(steps) - 1)
+    before = steps[:last]
+    return (
+        _other_calls(before) > 0
+        or "abort" in code.co_names
+        or any(step.opname == "RAISE_VARARGS" for step in steps)
+        or any(step.opname.startswith(("RETURN_VALUE", "RETURN_CONST", "BEFORE_", "LOAD_SPECIAL")) for step in before)
+        or any("JUMP" in step.opname and step.argval > steps[last].offset for step in before)
+    )
+
+
+@functools.lru_cache(4096)
+def attributes_read(code: CodeType) -> frozenset[str]:
+    """The names that it may read of a request or of `g`."""
+    names = set[str]()
+    for each in _nested(code):
+        steps = list(_steps(each))
+        for before, step in zip(steps, steps[1:], strict=False):
+            if step.opname == "LOAD_CONST":
+                given = step.argval if type(step.argval) in (tuple, frozenset) else [step.argval]
+                names.update(text for text in given if type(text) is str)
+            elif step.opname in _GETS and _NAMES_A_REQUEST(str(before.argval)):
+                names.add(step.argval)
+    return frozenset(names)
+
+
+@functools.lru_cache(4096)
+def attributes_stored(code: CodeType) -> frozenset[str]:
+    return frozenset(step.argval for step in _steps(code) if step.opname == "STORE_ATTR")
+
+
+@functools.lru_cache(4096)
+def uses_of_user(code: CodeType) -> frozenset[str]:
+    """The attributes that it reads of the user or of their token, other than for a log. "" stands for all of them."""
+    uses = set[str]()
+    for each in _nested(code):
+        for statement in _statements(each):
+            for step, following in zip(statement, statement[1:], strict=False):
+                if (
+                    not step.opname.startswith("LOAD")
+                    or type(step.argval) is not str
+                    or step.argval not in _NAMES_A_USER
+                ):
+                    continue
+                if _is_logged(statement, step.offset) or statement[-1].argval == "user" and not _other_calls(statement):
+                    continue  # or it is only given another name, under which its uses are seen
+                if step.opname == "LOAD_CONST":
+                    uses.update([""] if any(_loads(one, "getattr") or _loads(one, "get") for one in statement) else ())
+                elif following.opname in _GETS:
+                    uses.add(following.argval)
+                elif not following.opname.startswith(("POP_JUMP", "TO_BOOL", "STORE_ATTR")):
+                    uses.add("")
+    return frozenset(uses)
