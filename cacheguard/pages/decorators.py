@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from cacheguard.pages.packages import NO_CHECKS
 from cacheguard.runtime.code import contents, module_of
-from cacheguard.runtime.flow import calls_with_stars, may_refuse, returns_result_of
+from cacheguard.runtime.flow import forwards_to, may_refuse, returns_result_of
 
 _APPLIES = ("decorators", "middleware", "self")  # variables in which a framework's wrapper holds the site's code
 
@@ -34,17 +34,11 @@ def _inner_of(layer: Any) -> Any:
         return None
     if hasattr(layer, "__wrapped__") or module_of(layer).startswith(NO_CHECKS):
         return getattr(layer, "__wrapped__", None)
-    has_stars, first = (
-        code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS),
-        code.co_varnames[: code.co_argcount][:1],
-    )
     found = [
         inner
         for name, inner in _variables(layer).items()
-        if type(inner) is FunctionType and inner is not layer
+        if type(inner) is FunctionType and inner is not layer and forwards_to(code, name)
         if inspect.iscoroutinefunction(inner) == inspect.iscoroutinefunction(layer)
-        if (has_stars and calls_with_stars(code, name))
-        or (first == ("request",) == inner.__code__.co_varnames[:1] and returns_result_of(code, name))
     ]
     return found[0] if len(found) == 1 else None
 

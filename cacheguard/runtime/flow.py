@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 import re
 from collections.abc import Iterator
 from types import CodeType
@@ -134,12 +135,16 @@ def returns_result_of(code: CodeType, name: str) -> bool:
 
 
 @functools.lru_cache(1024)
-def calls_with_stars(code: CodeType, name: str) -> bool:
-    return any(
-        _loads(step, name) and any(later.opname == _STARRED for later in each[index:])
-        for each in _statements(code)
-        for index, step in enumerate(each)
+def forwards_to(code: CodeType, name: str) -> bool:
+    """Whether it calls `name` with its own `*args`, or returns what that makes of its own first argument."""
+    uses = [each[index + 1 :] for each in _statements(code) for index, step in enumerate(each) if _loads(step, name)]
+    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS):
+        if any(step.opname == _STARRED for use in uses for step in use):
+            return True
+    passes_first = code.co_argcount and any(
+        _loads(use[0], code.co_varnames[0]) and use[1].opname not in _GETS for use in uses if len(use) > 1
     )
+    return bool(passes_first) and returns_result_of(code, name)
 
 
 @functools.lru_cache(1024)

@@ -121,7 +121,7 @@ def django_limits():
         "on an API view": method_decorator(limit, "get")(type("Api", (APIView,), {"get": page})).as_view(),
         "own": check(page),
         "own dispatch": Mixin.as_view(),
-        "without wraps": (lambda view: lambda request: view(request) if allows() else HttpResponse(status=403))(
+        "without wraps": (lambda view: lambda r: view(r) if allows() else HttpResponse(status=403))(
             lambda request: page(request)
         ),
         "in setup": type("Page", (View,), {"get": page, "setup": setup}).as_view(),
