@@ -20,6 +20,7 @@ from cacheguard.pages.early import EarlyReads, Routes
 from cacheguard.pages.gaps import CSRF, Block
 from cacheguard.pages.host import WebHost
 from cacheguard.pages.listener import Listener, names_a_user
+from cacheguard.pages.packages import HIDE_NOTHING
 from cacheguard.pages.page import Headers, Page, Rendered, keeps_parameter, refusal_headers, refusal_page, refusal_text
 from cacheguard.pages.recorder import Recorder, rendering
 from cacheguard.pages.render import CachedView
@@ -51,13 +52,14 @@ from cacheguard.values.signatures import Cached, CachedOptions, Decorator
 __all__ = [
     "ASYNC", "Answer", "Block", "BufferedCursor", "CSRF", "Cached", "CachedOptions", "CachedView", "Call", "Cluster",
     "Connection", "DESCRIBERS", "Declaration", "Decorator", "EarlyReads", "FILTER_FIELDS", "FROM_POLICY", "Field",
-    "Follower", "Functions", "Headers", "IO", "KeyRules", "Kind", "LOCALE", "Listener", "MISS", "Model", "ModelRules",
-    "OpenClaims", "Page", "PolicyFields", "PolicySpec", "Recorder", "Rendered", "Result", "Routes", "SETTINGS", "SYNC",
-    "Seconds", "SentinelService", "Server", "Servers", "Settings", "SharedQueries", "Site", "StandIns", "Statement",
-    "Topology", "Transaction", "VERBATIM", "Visit", "WebHost", "beneath_checks", "classify", "commands", "describe",
-    "digest", "escape_glob", "fingerprint", "follower_of", "from_database", "from_url", "hands_result_on", "holding",
-    "ignore", "inside", "is_bare", "is_harmless", "jinja_extension", "keeps_parameter", "key_text", "layers_of",
-    "names_a_user", "note_context", "note_unshared", "only_watches", "own_dict", "passes_arguments_on",
-    "refusal_headers", "refusal_page", "refusal_text", "rendering", "replacing", "reraise_interruption", "run",
-    "running_loads", "settings", "swap_class", "table_name", "uncached", "view_identity", "watching",
+    "Follower", "Functions", "HIDE_NOTHING", "Headers", "IO", "KeyRules", "Kind", "LOCALE", "Listener", "MISS", "Model",
+    "ModelRules", "OpenClaims", "Page", "PolicyFields", "PolicySpec", "Recorder", "Rendered", "Result", "Routes",
+    "SETTINGS", "SYNC", "Seconds", "SentinelService", "Server", "Servers", "Settings", "SharedQueries", "Site",
+    "StandIns", "Statement", "Topology", "Transaction", "VERBATIM", "Visit", "WebHost", "beneath_checks", "classify",
+    "commands", "describe", "digest", "escape_glob", "fingerprint", "follower_of", "from_database", "from_url",
+    "hands_result_on", "holding", "ignore", "inside", "is_bare", "is_harmless", "jinja_extension", "keeps_parameter",
+    "key_text", "layers_of", "names_a_user", "note_context", "note_unshared", "only_watches", "own_dict",
+    "passes_arguments_on", "refusal_headers", "refusal_page", "refusal_text", "rendering", "replacing",
+    "reraise_interruption", "run", "running_loads", "settings", "swap_class", "table_name", "uncached", "view_identity",
+    "watching",
 ]  # fmt: skip

@@ -7,7 +7,7 @@ from typing import Any
 from django.conf import settings
 from django.utils.module_loading import import_string
 
-from cacheguard.adapter import EarlyReads, Listener, Routes, SharedQueries, StandIns
+from cacheguard.adapter import HIDE_NOTHING, EarlyReads, Listener, Routes, SharedQueries, StandIns
 
 from . import private
 
@@ -55,13 +55,13 @@ def watch_inputs(request: Any, listener: Listener) -> StandIns:
 
 
 def has_other_middleware() -> bool:
-    """Than Django's, whose effects on a view are all on the request or in the key."""
+    """Than those that we know to hide nothing from a render's watch."""
     return _has_other(tuple(settings.MIDDLEWARE))
 
 
 @functools.cache
 def _has_other(paths: tuple[str, ...]) -> bool:
-    return not all(path.startswith(("django.", "cacheguard_django.")) for path in paths)
+    return not all(path.startswith(HIDE_NOTHING) for path in paths)
 
 
 def middleware() -> list[Any]:

@@ -34,7 +34,7 @@ def explain(parts: Parts, subject: str, base_url: str | None = None) -> dict[str
 
 
 def _url(parts: Parts, url: str) -> dict[str, Any]:
-    internal = send_internal(parts.engine.host, url, InternalRequest(capture=True, shares_queries=True), {})
+    internal = send_internal(parts.engine.host, url, InternalRequest(capture=True, explains=True), {})
     facts: dict[str, Any] = {"url": url, "status": internal.status}
     if not internal.source:
         return {**facts, "would be stored": f"no: the request reaches no cached view ({internal.answer})"}

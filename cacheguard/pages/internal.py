@@ -23,7 +23,7 @@ class InternalRequest:
     capture: bool = False  # render and judge the page, but neither read nor fill the cache
     lead: float | None = None
     compare: tuple[str, ...] = ()  # reads whose values are wanted back, as `agreed`
-    shares_queries: bool = False  # otherwise its page is made from the database, and so lasts a whole `ttl`
+    explains: bool = False  # so it shares queries as a visitor would. Other pages need fresh rows to last a whole `ttl`
 
     source: Source | None = None  # None: the request reached no cached view
     origin: str = ""

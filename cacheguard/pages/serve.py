@@ -19,11 +19,11 @@ from cacheguard.errors import TooManyMisses, Unavailable
 from cacheguard.pages.admission import admit
 from cacheguard.pages.fill import filled
 from cacheguard.pages.internal import INTERNAL, InternalRequest
-from cacheguard.pages.page import FORMAT, PageCodec, agreement, cache_status, kept_query, not_modified
+from cacheguard.pages.page import FORMAT, Page, PageCodec, agreement, cache_status, kept_query, not_modified
 from cacheguard.pages.render import CachedView, Render, fallback_page
 from cacheguard.pages.visit import Visit
 from cacheguard.read.engine import Engine
-from cacheguard.read.request import MISS, Result, Unshared
+from cacheguard.read.request import MISS, Request, Result, Unshared
 from cacheguard.rows.sharing import QueryCache, SharedQueries
 from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.stores.keys import digest
@@ -76,7 +76,7 @@ class Pages:
         internal = environ.get(INTERNAL)
         if not view or not view.shares_queries or environ.get("REQUEST_METHOD") not in ("GET", "HEAD"):
             return None
-        if not self._engine.host.caches or (internal and not internal.shares_queries):
+        if not self._engine.host.caches or (internal and not internal.explains):
             return None
         queries = self.query_cache.for_request(view.source, arguments)
         if earlier:
@@ -162,7 +162,7 @@ class Pages:
                         view.variants.put_signpost(key, reads, seen)
                     if not internal and (reason := view.variants.why_not_kept(agreed, reads, values)):
                         return await self._around(io, view, visit, reason)
-                    key, followed = f"{first_key}:{digest(repr((key, reads, agreed)))}", (*followed, *reads)
+                    key, followed = _variant_key(first_key, key, reads, agreed), (*followed, *reads)
                     continue
             if page is None:  # it agrees with the signpost
                 continue
@@ -177,9 +177,7 @@ class Pages:
 
     async def _read(self, io: IO, key: str, render: Render, internal: InternalRequest | None) -> Any:
         """A Result with a stored page, or else the finished response."""
-        visit, engine, resolver = render.visit, self._engine, self._engine.resolver
-        tags = (resolver.tag_key(render.view.name, "view"), resolver.tag_key(visit.path, "path"))
-        request = resolver.page_request(key, render.view.source, render, visit.arguments, tags, render.url)
+        visit, engine, request = render.visit, self._engine, self._request(key, render)
         try:
             if internal:
                 internal.result = result = await engine.warm(io, request, internal.lead)
@@ -206,6 +204,8 @@ class Pages:
     async def _capture(self, io: IO, key: str, render: Render, internal: InternalRequest | None) -> Any:
         assert internal
         internal.key, internal.agreed = key, agreement(await _values(io, render.visit, internal.compare))
+        if internal.explains:
+            internal.key = await self._key_in_use(io, key, render)
         try:
             internal.page = await render.call(io)
         except Unshared:
@@ -214,6 +214,23 @@ class Pages:
             internal.error = error
             raise
         return render.own_response(cache_status("fwd=request"))
+
+    async def _key_in_use(self, io: IO, first_key: str, render: Render) -> str:
+        key = first_key
+        for _ in range(_MAX_DEPTH):
+            page = (await self._engine.read(io, self._request(key, render)._replace(purpose="peek", checks=()))).value
+            if (
+                type(page) is not Page
+                or (agreed := agreement(await _values(io, render.visit, page.reads))) == page.agreed
+            ):
+                break
+            key = _variant_key(first_key, key, page.reads, agreed)
+        return key
+
+    def _request(self, key: str, render: Render) -> Request:
+        visit, resolver = render.visit, self._engine.resolver
+        tags = (resolver.tag_key(render.view.name, "view"), resolver.tag_key(visit.path, "path"))
+        return resolver.page_request(key, render.view.source, render, visit.arguments, tags, render.url)
 
     async def _around(self, io: IO, view: CachedView, visit: Visit, reason: str) -> Any:
         view.source.counts.bypassed += 1
@@ -233,6 +250,10 @@ class Pages:
             return _as_fallback(visit, await io.result(fallback_page(visit, view.policy.fallback)))
         finally:
             _serving.reset(outer)
+
+
+def _variant_key(first_key: str, key: str, reads: tuple[str, ...], agreed: str) -> str:
+    return f"{first_key}:{digest(repr((key, reads, agreed)))}"
 
 
 def _as_fallback(visit: Visit, response: Any) -> Any:

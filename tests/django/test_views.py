@@ -107,6 +107,7 @@ def view_kinds():
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("asgi", [False, True], ids=["wsgi", "asgi"])
 @pytest.mark.parametrize("kind", view_kinds())
 def test_every_kind_of_view_is_cached(route, kind, asgi):

@@ -222,7 +222,7 @@ def test_explain_names_the_function_that_a_key_belongs_to(site):
 
 def test_explain_a_url(make_site):
     site = make_site(VIEWS={"pa*": "hot"})
-    site.page(lambda r: str(r.cookie("theme")), cached=False)
+    site.page(lambda r: f"{r.cookie('theme')} {r.parameters.get('page')}", cached=False)
     site.page(lambda r: r.with_cookie(), path="cookie")
 
     def explain(path):
@@ -230,6 +230,8 @@ def test_explain_a_url(make_site):
 
     assert "policy from VIEWS['pa*'] would be stored yes also depends on cookie:theme" in explain("/page")
     assert "entry none" in explain("/page") and site.get() and "entry loaded, fresh" in explain("/page")
+    assert "entry none" in explain("/page?page=2") and site.get("/page?page=2")
+    assert "entry loaded, fresh" in explain("/page?page=2&gclid=1")
     assert "no: it sets a cookie" in explain("/cookie") and "reaches no cached view" in explain("/nowhere")
 
 

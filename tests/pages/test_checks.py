@@ -42,6 +42,7 @@ from cacheguard import Unavailable
 from tests.sites import django_urls
 from tests.sites.flask_site import create_app
 
+pytestmark = pytest.mark.slow
 HIT = "cacheguard; hit"
 numbers = itertools.count()
 

@@ -55,6 +55,7 @@ USES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use", USES)
 @pytest.mark.parametrize("where", ["view", "middleware"])
 def test_every_use_of_the_query_is_seen_and_gives_what_it_would(site, use, where):
@@ -202,6 +203,7 @@ def test_what_was_read_for_a_log_counts_once_the_page_reads_it_too(site, logged)
     assert seen == ["True 1", "False 1", "True 2"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["view", "middleware"])
 def test_variants_that_never_repeat_stop_being_stored(site, server, where):
     read = lambda r: f"{r.cookie('theme')} {r.cookie('visit')}"  # noqa: E731
