@@ -26,8 +26,9 @@ from cacheguard.pages.recorder import Recorder, rendering
 from cacheguard.pages.render import CachedView
 from cacheguard.pages.visit import Visit, view_identity
 from cacheguard.pages.watch import StandIns, ignore, own_dict, swap_class, watching
+from cacheguard.read.engine import Engine
 from cacheguard.read.leases import holding, note_unshared, running_loads
-from cacheguard.read.request import LOCALE, MISS, VERBATIM, Result
+from cacheguard.read.request import LOCALE, MISS, VERBATIM, Load, Result
 from cacheguard.read.resolver import FROM_POLICY
 from cacheguard.read.transactions import Transaction
 from cacheguard.read.variants import note_context
@@ -40,6 +41,7 @@ from cacheguard.rows.models import Field, Model, ModelRules
 from cacheguard.rows.settings import Settings
 from cacheguard.rows.sharing import SharedQueries
 from cacheguard.rows.statements import Kind, Statement, classify, table_name
+from cacheguard.runtime.code import MONITORS
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import ASYNC, IO, SYNC, run
 from cacheguard.site import SETTINGS, Site, commands, follower_of
@@ -51,15 +53,15 @@ from cacheguard.values.signatures import Cached, CachedOptions, Decorator
 
 __all__ = [
     "ASYNC", "Answer", "Block", "BufferedCursor", "CSRF", "Cached", "CachedOptions", "CachedView", "Call", "Cluster",
-    "Connection", "DESCRIBERS", "Declaration", "Decorator", "EarlyReads", "FILTER_FIELDS", "FROM_POLICY", "Field",
-    "Follower", "Functions", "HIDE_NOTHING", "Headers", "IO", "KeyRules", "Kind", "LOCALE", "Listener", "MISS", "Model",
-    "ModelRules", "OpenClaims", "Page", "PolicyFields", "PolicySpec", "Recorder", "Rendered", "Result", "Routes",
-    "SETTINGS", "SYNC", "Seconds", "SentinelService", "Server", "Servers", "Settings", "SharedQueries", "Site",
-    "StandIns", "Statement", "Topology", "Transaction", "VERBATIM", "Visit", "WebHost", "beneath_checks", "classify",
-    "commands", "describe", "digest", "escape_glob", "fingerprint", "follower_of", "from_database", "from_url",
-    "hands_result_on", "holding", "ignore", "inside", "is_bare", "is_harmless", "jinja_extension", "keeps_parameter",
-    "key_text", "layers_of", "names_a_user", "note_context", "note_unshared", "only_watches", "own_dict",
-    "passes_arguments_on", "refusal_headers", "refusal_page", "refusal_text", "rendering", "replacing",
-    "reraise_interruption", "run", "running_loads", "settings", "swap_class", "table_name", "uncached", "view_identity",
-    "watching",
+    "Connection", "DESCRIBERS", "Declaration", "Decorator", "EarlyReads", "Engine", "FILTER_FIELDS", "FROM_POLICY",
+    "Field", "Follower", "Functions", "HIDE_NOTHING", "Headers", "IO", "KeyRules", "Kind", "LOCALE", "Listener", "Load",
+    "MISS", "MONITORS", "Model", "ModelRules", "OpenClaims", "Page", "PolicyFields", "PolicySpec", "Recorder",
+    "Rendered", "Result", "Routes", "SETTINGS", "SYNC", "Seconds", "SentinelService", "Server", "Servers", "Settings",
+    "SharedQueries", "Site", "StandIns", "Statement", "Topology", "Transaction", "VERBATIM", "Visit", "WebHost",
+    "beneath_checks", "classify", "commands", "describe", "digest", "escape_glob", "fingerprint", "follower_of",
+    "from_database", "from_url", "hands_result_on", "holding", "ignore", "inside", "is_bare", "is_harmless",
+    "jinja_extension", "keeps_parameter", "key_text", "layers_of", "names_a_user", "note_context", "note_unshared",
+    "only_watches", "own_dict", "passes_arguments_on", "refusal_headers", "refusal_page", "refusal_text", "rendering",
+    "replacing", "reraise_interruption", "run", "running_loads", "settings", "swap_class", "table_name", "uncached",
+    "view_identity", "watching",
 ]  # fmt: skip

@@ -24,6 +24,7 @@ from cacheguard.adapter import (
     settings,
 )
 
+from . import private
 from .errors import answer
 from .fragments import CacheTag, UncachedTag
 from .host import FlaskHost, cached, current_site, functions, open_claims
@@ -32,6 +33,7 @@ from .views import cached_view, intercept
 
 T = TypeVar("T")
 _PREFIX = "CACHEGUARD_"
+_BY_BACKEND = "cacheguard.by_backend"  # in the app's extensions, until its own `init_app` comes
 
 
 class CacheGuard:
@@ -45,23 +47,11 @@ class CacheGuard:
             self.init_app(app)
 
     def init_app(self, app: Flask) -> None:
+        if app.extensions.pop(_BY_BACKEND, False):
+            return
         if "cacheguard" in app.extensions:
             raise RuntimeError("This app already has a CacheGuard.")
-        given = {name.removeprefix(_PREFIX): value for name, value in app.config.items() if name.startswith(_PREFIX)}
-        config = settings.fields(
-            f"{_PREFIX} setting", given, (*SETTINGS, "URL", "PREFIX", "CODEC", "SQLALCHEMY", "MODELS")
-        )
-        rows = Rows(app, config)
-        prefix, codec = str(config.get("PREFIX", f"cacheguard:{app.name}:")), _codec(app, config.get("CODEC", "pickle"))
-        site = Site(FlaskHost(app), config, functions, open_claims, url=config.get("URL"), prefix=prefix, codec=codec)
-        app.extensions["cacheguard"] = site
-        rows.follow(site.guard)
-        app.teardown_appcontext(lambda error: open_claims().end())
-        app.register_error_handler(Unavailable, lambda error: answer(app, error))
-        app.jinja_env.add_extension(CacheTag)
-        app.jinja_env.add_extension(UncachedTag)
-        app.cli.add_command(_command)
-        intercept(app, site)
+        _install(app, _own_site(app))
 
     @property
     def guard(self) -> Guard:
@@ -122,6 +112,47 @@ class CacheGuard:
     def _set(self, key: str, value: object, ttl: object, only: str) -> bool:
         site = current_site()
         return run(site.values.set(SYNC, key, site.full_key(key), value, _checked(ttl), site.default_ttl, only))
+
+
+def add_cache(app: Flask, **arguments: Any) -> Site:
+    """For a backend of Flask-Caching's. Unless the app has a cache of ours, the first such serves as that too."""
+    is_first = "cacheguard" not in app.extensions and not private.has_served(app)
+    config = _settings(app)
+    if not (is_first and "URL" not in config):  # these belong to the app's own cache
+        config = {name: value for name, value in config.items() if name not in ("VIEWS", "FILTERS", "MODELS", "WARM")}
+    site = _make_site(app, config, **arguments)
+    if is_first:
+        _install(app, _own_site(app) if "URL" in config else site)
+        app.extensions[_BY_BACKEND] = True
+    return site
+
+
+def _settings(app: Flask) -> dict[str, Any]:
+    given = {name.removeprefix(_PREFIX): value for name, value in app.config.items() if name.startswith(_PREFIX)}
+    return settings.fields(f"{_PREFIX} setting", given, (*SETTINGS, "URL", "PREFIX", "CODEC", "SQLALCHEMY", "MODELS"))
+
+
+def _own_site(app: Flask) -> Site:
+    config = _settings(app)
+    prefix, codec = str(config.get("PREFIX", f"cacheguard:{app.name}:")), _codec(app, config.get("CODEC", "pickle"))
+    return _make_site(app, config, url=config.get("URL"), prefix=prefix, codec=codec)
+
+
+def _make_site(app: Flask, config: dict[str, Any], **arguments: Any) -> Site:
+    rows = Rows(app, config)
+    site = Site(FlaskHost(app), config, functions, open_claims, **arguments)
+    rows.follow(site.guard)
+    return site
+
+
+def _install(app: Flask, site: Site) -> None:
+    app.extensions["cacheguard"] = site
+    app.teardown_appcontext(lambda error: open_claims().end())
+    app.register_error_handler(Unavailable, lambda error: answer(app, error))
+    app.jinja_env.add_extension(CacheTag)
+    app.jinja_env.add_extension(UncachedTag)
+    app.cli.add_command(_command)
+    intercept(app, site)
 
 
 def _codec(app: Flask, name: object) -> object:

@@ -2,6 +2,7 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
@@ -30,6 +31,7 @@ from . import private
 
 alert = Namespace().signal("cacheguard-alert")  # sent with alert=cacheguard.Alert, by one worker of the fleet
 
+_outside = threading.local()
 _OF_ONE_TOKEN = frozenset({"jti", "iat", "nbf", "exp", "csrf"})  # claims that say nothing of its user
 
 
@@ -74,7 +76,7 @@ class FlaskHost(WebHost):
 
     def watch_locale(self) -> None:
         if "babel" in self._app.extensions and "flask_babel" in sys.modules:
-            private.watch_locale(lambda: note_context(LOCALE, lambda: current_site().engine.host.locale()))
+            private.watch_locale(lambda: note_context(LOCALE, lambda: FlaskHost(private.app_context().app).locale()))
 
     def wsgi_app(self) -> Flask:
         return self._app
@@ -128,7 +130,8 @@ def current_site() -> Site:
 
 
 def open_claims() -> OpenClaims:
-    own = vars(private.app_context())
+    """Flask-Caching's decorators also work without an app context."""
+    own = vars(private.app_context(None) or _outside)
     return own.get("cacheguard_claims") or own.setdefault("cacheguard_claims", OpenClaims(in_request=True))
 
 

@@ -31,7 +31,7 @@ class Rows:
         if self._source:
             self._start(self._source)
         else:  # Flask-SQLAlchemy may be added later, and the models be imported later still. It needs an app context
-            self._app.extensions["cacheguard.rows"] = self
+            self._app.extensions.setdefault("cacheguard.rows", []).append(self)  # signals hold it weakly
             appcontext_pushed.connect(self._look_for_extension, self._app)
             if self._models or self._filters:
                 request_started.connect(self._require_extension, self._app)
@@ -48,5 +48,5 @@ class Rows:
             )
 
     def _start(self, source: object) -> None:
-        follower_of(self._guard).request_queries = functools.partial(request_queries, self._app)
+        follower_of(self._guard).request_queries = functools.partial(request_queries, self._app, self._guard)
         importlib.import_module("cacheguard_sqlalchemy").follow(self._guard, source, self._models, self._filters)

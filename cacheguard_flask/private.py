@@ -6,13 +6,14 @@ A new release of one of them can break what is here, and nothing else in this pa
 import functools
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 from flask import Flask, Response
 from flask.globals import _cv_app, _cv_request
 from itsdangerous import URLSafeTimedSerializer
 
-from cacheguard.adapter import DESCRIBERS, Page, key_text
+from cacheguard.adapter import DESCRIBERS, MONITORS, Page, key_text
 
 app_context, request_context = _cv_app.get, _cv_request.get  # what the proxies read, without their cost
 
@@ -103,3 +104,44 @@ def _lazy_text(text: Any) -> str:
 
 DESCRIBERS["babel.core.Locale"] = str
 DESCRIBERS["flask_babel.speaklater.LazyString"] = _lazy_text
+
+
+# Flask-Caching
+
+_DECORATORS = frozenset({"decorated_function", "_memoize_version", "_cache", "delete_memoized", "delete_cached"})
+
+
+def decorator_calling(method: str) -> FrameType | None:
+    """The frame of Flask-Caching's own code, if that and not the app has called this method of the backend."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and (frame.f_code.co_name == method or frame.f_globals.get("__name__", "").startswith(MONITORS)):
+        frame = frame.f_back  # `Cache` hands each call on under the same name, as a subclass would
+    is_theirs = (
+        frame and frame.f_code.co_name in _DECORATORS and frame.f_globals["__name__"].startswith("flask_caching")
+    )
+    return frame if is_theirs else None
+
+
+def cached_name(frame: FrameType) -> str:
+    function = frame.f_locals.get("f")
+    return f"{function.__module__}.{getattr(function, '__qualname__', '')}" if function else "{% cache %}"
+
+
+def resets_version(frame: FrameType) -> bool:
+    return frame.f_locals["reset"]
+
+
+class RedisClients:
+    """What cachelib's Redis backend has, and apps use."""
+
+    unguarded: Callable[[], Any]
+    _read_client = property(lambda self: self.unguarded()._read_client)
+    _write_client = property(lambda self: self.unguarded()._write_client)
+
+    def seconds(self: Any, timeout: Any) -> float:
+        return self._normalize_timeout(timeout)
+
+
+def has_served(app: Flask) -> bool:
+    """Flask then takes no more hooks."""
+    return app._got_first_request

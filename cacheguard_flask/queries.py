@@ -8,6 +8,7 @@ from typing import Any
 
 from flask import Flask, after_this_request
 
+from cacheguard import Guard
 from cacheguard.adapter import CachedView, Declaration, SharedQueries, layers_of
 
 from . import private
@@ -23,10 +24,14 @@ def declaration_of(view: Any) -> Declaration | None:
     return next(filter(None, (getattr(layer, "cacheguard_policy", None) for layer in layers)), None)
 
 
-def request_queries(app: Flask) -> SharedQueries | None:
+def request_queries(app: Flask, guard: Guard) -> SharedQueries | None:
     """They are shared from the moment that the URL is matched, so in `before_request` hooks too."""
     context = private.request_context(None)
-    if context is None or context.app is not app:
+    if (
+        context is None
+        or context.app is not app
+        or getattr(app.extensions.get("cacheguard"), "guard", None) is not guard
+    ):
         return None
     if _QUERIES not in vars(context) and (endpoint := context.request.endpoint):
         declaration = declaration_of(app.view_functions.get(endpoint))

@@ -30,7 +30,7 @@ class _ComputedByCaller(Load):
     may_be_unshared = True  # the `set` may never come
 
 
-_BY_CALLER = _ComputedByCaller(list)
+_BY_CALLER, _BY_FRAMEWORK = _ComputedByCaller(list), _ComputedByCaller(list)
 
 
 class _Claim:
@@ -80,19 +80,27 @@ class Claims:
         self.may_be_named = re.compile("|".join(patterns) or "(?!)", re.DOTALL).fullmatch
 
     def request(
-        self, key: str, full: str, ttl: float | None = FROM_POLICY, default_ttl: float | None = None
+        self, key: str, full: str, ttl: float | None = FROM_POLICY, default_ttl: float | None = None, name: str = ""
     ) -> Request | None:
-        """None for a key that holds a plain value."""
+        """None for a key that holds a plain value. With a `name`, a framework is caching that function or fragment."""
         engine, rules = self._engine, self._rules
-        if not self.may_be_named(key) or key.startswith(rules.sessions):
+        if not (name or self.may_be_named(key)) or key.startswith(rules.sessions):
             return None
         if (found := engine.policies.for_key(key)) and not found[0].policy:
             return None
-        name = "" if found else next(name for prefix, name in rules.renders.items() if key.startswith(prefix))
+        name = "" if found else name or next(name for prefix, name in rules.renders.items() if key.startswith(prefix))
         ttl = default_ttl if name and ttl is FROM_POLICY else ttl
         default = engine.policies.default
         request = engine.request(
-            key, full, _BY_CALLER, default, VERBATIM, name=name, purpose="claim", may_vary=False, ttl=ttl
+            key,
+            full,
+            _BY_FRAMEWORK if name else _BY_CALLER,
+            default,
+            VERBATIM,
+            name=name,
+            purpose="claim",
+            may_vary=False,
+            ttl=ttl,
         )
         if not request.may_vary:
             # A denial would only send the caller to its source, each time.
@@ -129,7 +137,7 @@ class Claims:
                 await claims.end_some(io, [next(iter(claims.by_key))])
             claims.by_key[full] = claim = _Claim(miss)
             if lease.flight:
-                lease.claimed, lease.renders = True, request.source.name in self._rules.renders.values()
+                lease.claimed, lease.renders = True, request.load is _BY_FRAMEWORK
                 enter_load(lease)
                 if not io.is_async:  # a claim can outlive its thread, whose id is then given to another
                     lease.leave_thread()

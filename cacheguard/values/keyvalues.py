@@ -53,6 +53,21 @@ class KeyValues:
             return self._forgiven(error, [key], default)
         return default if data is None or data.startswith(REDIRECT) else self._codec.loads(data)
 
+    async def claim(self, io: IO, key: str, full: str, name: str) -> Any:
+        """The `get` of a framework that caches a function's result. MISS if it is to call the function, and `fill`."""
+        if request := self._claims.request(key, full, name=name):
+            return await self._claims.get(io, request)
+        return await self.get(io, key, full, MISS)
+
+    def was_found(self, full: str) -> bool:
+        """By the last `claim`."""
+        return self._engine.host.caches and full not in self._claims.open_keys()
+
+    async def fill(self, io: IO, key: str, full: str, name: str, value: object, ttl: float | None) -> bool:
+        if (ttl is None or ttl > 0) and (request := self._claims.request(key, full, ttl, name=name)):
+            return await self._claims.set(io, key, request, value)
+        return await self.set(io, key, full, value, ttl, None)
+
     async def has(self, io: IO, key: str, full: str) -> bool:
         if request := self._claims.request(key, full):
             return await self._claims.peek(io, request) is not MISS
