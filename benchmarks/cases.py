@@ -54,6 +54,7 @@ def _plain_read(ratio: float) -> tuple[Goal, ...]:
 
 
 _HOT = (Goal(1), Goal(10, ("django-redis",), "against django-redis"), Goal(2, DJANGO[-1:], "against django-cachex"))
+_BATCH = (Goal(1), Goal(2, ("django-redis",), "against django-redis"))
 
 CASES = [
     Case("django page hit, added", page_hits, DJANGO, (Goal(2),), hot="sync"),
@@ -69,6 +70,8 @@ CASES = [
     Case("django set", _calls(work.set_), DJANGO, (Goal(1.2),)),
     Case("django incr", _calls(work.incr), DJANGO, (Goal(1.1),)),
     Case("django get_many of 20", _calls(work.get_many, batch=5), DJANGO, _plain_read(1.1)),
+    Case("django batch of 50, warm", _calls(work.batches, is_warm=True, batch=5), DJANGO, _BATCH, hot="sync"),
+    Case("django batch of 50, cold", _calls(work.batches, is_warm=False, batch=1), DJANGO, _BATCH),
     Case("django aget", _calls(work.get, call="aget"), DJANGO, _plain_read(1)),
     Case("django aget, not pinned", _calls(work.get, call="aget"), PLAIN, pinned=False),
     Case("django aset", _calls(work.set_, call="aset"), DJANGO),

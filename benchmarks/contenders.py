@@ -10,7 +10,7 @@ from typing import Any
 from . import sites
 
 TTL = 300
-_DJANGO_CALLS = ("get", "aget", "set", "aset", "delete", "incr", "get_many", "get_or_set", "aget_or_set")
+_DJANGO_CALLS = ("get", "aget", "set", "aset", "delete", "incr", "get_many", "set_many", "get_or_set", "aget_or_set")
 
 
 def _django(backend: str, url: str, options: Any = None, page_options: Any = None) -> SimpleNamespace:
@@ -25,6 +25,7 @@ def _django(backend: str, url: str, options: Any = None, page_options: Any = Non
 
         decorate, cache_view = cached(ttl=TTL, key="product:{pk}"), cached_view(TTL)
         extras = {"cached": decorate, "acached": decorate, "guard": cache.guard}
+        extras["get_or_load_many"] = cache.get_or_load_many
     else:
         from django.views.decorators.cache import cache_page
 

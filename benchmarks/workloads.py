@@ -148,3 +148,19 @@ def requests(api: Any, path: str) -> Steps:
     while fetch("/renders") == renders:
         yield from itertools.repeat((fetch, (path,), PAGE), 200)
     raise WrongResult("a cached page was rendered again")
+
+
+def batches(api: Any, is_warm: bool) -> Steps:
+    """Lists of 50 products. A peer gets them, loads those that are missing, and sets those."""
+
+    def by_hand(keys: list[str], load: Callable[..., Any]) -> Any:
+        found = api.get_many(keys)
+        if missing := [key for key in keys if key not in found]:
+            api.set_many(loaded := load(missing))
+            found.update(loaded)
+        return found
+
+    while True:
+        expected = {f"product:{pk}": value("500 B", pk) for pk in itertools.islice(_ids, 50)}
+        step = getattr(api, "get_or_load_many", by_hand), (list(expected), _once(expected)), expected
+        yield from itertools.repeat(step) if is_warm else [step]

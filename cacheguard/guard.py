@@ -1,7 +1,7 @@
 """The Guard wires the parts together and is what users call."""
 
 import re
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
@@ -31,6 +31,7 @@ from cacheguard.stores.keys import digest
 from cacheguard.stores.memory import MemoryStore
 from cacheguard.stores.redis.client.topology import Topology, from_url
 from cacheguard.stores.redis.store import RedisStore
+from cacheguard.values.batches import AUDIENCE, read_many
 from cacheguard.values.etcd import EtcdRevisions
 from cacheguard.values.functions import Functions
 from cacheguard.values.strong import StoreRevisions
@@ -65,6 +66,7 @@ class Guard:
         warm: Mapping[str, object] | None = None,
         release: object = None,
         replica_lag: Seconds = 10,
+        enabled: bool | str = True,
         host: Host | None = None,
         make_key: Callable[[str], str] | None = None,
     ) -> None:
@@ -81,8 +83,10 @@ class Guard:
         namespace = prefix if re.fullmatch(r"[\w:.-]{0,40}", prefix) else digest(prefix)
         revisions = partial(EtcdRevisions, etcd, namespace) if etcd else partial(StoreRevisions, store)
         loads, make_key = settings.count("OUTAGE_LOADS", outage_loads), make_key or prefix.__add__
+        host = host or Host()
+        host.caches &= settings.flag("ENABLED", enabled)
         self.engine = engine = Engine(
-            store, host or Host(), clock, rules, codec, namespace, make_key, memory, loads, revisions,
+            store, host, clock, rules, codec, namespace, make_key, memory, loads, revisions,
             "" if release is None else str(release).strip(), settings.number("REPLICA_LAG", replica_lag),
         )  # fmt: skip
         engine.reader.screen = known = Filters()
@@ -117,6 +121,31 @@ class Guard:
         """`load` may be async or not. One that is not runs on the event loop."""
         found = self._look(key, load, policy, fields)
         return (await self.engine.read(ASYNC, found)).get() if type(found) is Request else found
+
+    def get_or_load_many(
+        self, keys: Iterable[str], load: Callable[[list[str]], Mapping[str, T]], policy: PolicySpec = None,
+        **fields: Unpack[PolicyFields],
+    ) -> dict[str, T]:  # fmt: skip
+        """The values of the keys that have one. `load` is called once, with those that are not in the cache."""
+        return run(self._read_many(SYNC, keys, load, policy, fields))
+
+    async def aget_or_load_many(
+        self, keys: Iterable[str], load: Callable[[list[str]], Awaitable[Mapping[str, T]] | Mapping[str, T]],
+        policy: PolicySpec = None, **fields: Unpack[PolicyFields],
+    ) -> dict[str, T]:  # fmt: skip
+        return await self._read_many(ASYNC, keys, load, policy, fields)
+
+    def _read_many(
+        self, io: IO, keys: Iterable[str], load: Callable[..., object], spec: PolicySpec, fields: Mapping[str, object]
+    ) -> Coroutine[Any, Any, dict[str, Any]]:
+        engine, declared = self.engine, self.engine.policies.resolve(spec, fields)
+        audience, single = declared.audience + AUDIENCE, Load(load)
+
+        def look(key: str) -> object:
+            value = engine.local.get(full := engine.full_key(key), audience)
+            return engine.request(key, full, single, declared, audience) if value is MISS else value
+
+        return read_many(engine, io, keys, load, look, declared)
 
     def put(self, key: str, value: object, policy: PolicySpec = None, **fields: Unpack[PolicyFields]) -> None:
         """Write through: put a value in place, beating any running load. In a transaction, after its commit."""

@@ -17,7 +17,7 @@ from cacheguard.values.keyvalues import KeyValues
 # The names that both adapters take from settings, in upper case, and hand to Guard.
 SETTINGS = (
     "POLICIES", "KEYS", "VIEWS", "FILTERS", "HOT_KEYS", "LOCAL_MEMORY", "OUTAGE_LOADS", "ETCD", "ALERTS", "ON_ALERT",
-    "TRUSTED_PROXIES", "WARM", "RELEASE", "REPLICA_LAG",
+    "TRUSTED_PROXIES", "WARM", "RELEASE", "REPLICA_LAG", "ENABLED",
 )  # fmt: skip
 
 

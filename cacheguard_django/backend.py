@@ -5,7 +5,7 @@ Each call of Django's cache API is written once, as an `async def` over an IO, a
 
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from typing import Any, TypeVar, overload
 
 import redis
@@ -27,6 +27,11 @@ _REDIS_ERRORS = (redis.ConnectionError, redis.TimeoutError, redis.ResponseError,
 
 
 T = TypeVar("T")
+K = TypeVar("K")
+
+
+def _ttl(timeout: Any) -> Any:
+    return FROM_POLICY if timeout is DEFAULT_TIMEOUT else timeout and max(timeout, 0)
 
 
 def _both_forms(
@@ -161,11 +166,27 @@ class GuardedCache(private.BackendInternals):
         value = self._local(full := self._full(key, version), VERBATIM)
         return (await self._load(ASYNC, key, full, default, timeout)).get() if value is MISS else value
 
+    def get_or_load_many(
+        self, keys: Iterable[K], load: Callable[[list[K]], Mapping[K, T]], timeout: Any = DEFAULT_TIMEOUT,
+        version: int | None = None,
+    ) -> dict[K, T]:  # fmt: skip
+        """`get_or_set` for many keys. `load` is called once, with those that are not in the cache."""
+        return run(self._load_many(SYNC, keys, load, timeout, version))
+
+    async def aget_or_load_many(
+        self, keys: Iterable[K], load: Callable[[list[K]], Awaitable[Mapping[K, T]] | Mapping[K, T]],
+        timeout: Any = DEFAULT_TIMEOUT, version: int | None = None,
+    ) -> dict[K, T]:  # fmt: skip
+        return await self._load_many(ASYNC, keys, load, timeout, version)
+
+    def _load_many(self, io: IO, keys: Any, load: Any, timeout: Any, version: int | None) -> Coroutine[Any, Any, Any]:
+        full = functools.partial(self._full, version=version)
+        return self._values.get_or_set_many(io, keys, full, load, _ttl(timeout), self.default_timeout)
+
     def _load(
         self, io: IO, key: object, full: str, load: Callable[[], object], timeout: Any
     ) -> Coroutine[Any, Any, Result]:
-        ttl = FROM_POLICY if timeout is DEFAULT_TIMEOUT else timeout and max(timeout, 0)
-        return self._values.get_or_set(io, str(key), full, load, ttl, self.default_timeout)
+        return self._values.get_or_set(io, str(key), full, load, _ttl(timeout), self.default_timeout)
 
     @contextlib.contextmanager
     def _forgiving(self, key: object) -> Iterator[None]:

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import types
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any, cast
@@ -511,7 +512,36 @@ class ClientInternals:
         self.connection_factory._pools = by_timeout[getattr(self, "_options", {}).get("SOCKET_TIMEOUT")]
 
 
+class _SentrysMark:
+    """Sentry sets this once it has wrapped a cache's `get` and `set`, which our `get_or_set` does not call."""
+
+    def __get__(self, cache: Any, owner: object = None) -> bool:
+        if cache is None or "_sentry_patched" not in vars(cache):
+            raise AttributeError("_sentry_patched")
+        return True
+
+    def __set__(self, cache: Any, value: bool) -> None:
+        original, sentry = cache.get_or_set, sys.modules["sentry_sdk.integrations.django.caching"]
+
+        def get_or_set(key: object, default: Any, *args: Any, **kwargs: Any) -> object:
+            if not callable(default):
+                return original(key, default, *args, **kwargs)
+            seen: dict[str, object] = {}
+
+            def get(key: object) -> object:  # None on a miss, as Sentry expects
+                seen["value"] = original(key, lambda: seen.setdefault("loaded", True) and default(), *args, **kwargs)
+                return None if "loaded" in seen else seen["value"]
+
+            sentry._patch_cache_method(reader := types.SimpleNamespace(get=get), "get", None, None)
+            reader.get(key)
+            return seen["value"]
+
+        vars(cache).update(get_or_set=get_or_set, _sentry_patched=value)
+
+
 class BackendInternals(RedisCache):
+    _sentry_patched = _SentrysMark()
+
     def use_client_class(self, client_class: object) -> None:
         self._client_cls = client_class
 

@@ -35,6 +35,8 @@ _KEY_RULES = KeyRules(
     sessions=("django.contrib.sessions.",),
     pointers=(_PAGE_HEADERS,),
 )
+# So many that their hashes do not start alike by chance.
+_SAMPLE_KEYS = ("a", "b" * 300, "c:7", "d e", *(f"e{number}" for number in range(60)))
 
 
 def configuration() -> dict[str, Any]:
@@ -90,7 +92,7 @@ class Shared:
         """A glob and a test for this cache's keys in all versions, found by trying out KEY_FUNCTION."""
         keys = self.keys
         samples = [
-            [str(keys.key_func(key, keys.key_prefix, version)) for key in ("a", "b" * 300, "c:7", "d e")]
+            [str(keys.key_func(key, keys.key_prefix, version)) for key in _SAMPLE_KEYS]
             for version in (1_234_567, 7_654_321)
         ]
         first, second = (os.path.commonprefix(each) for each in samples)

@@ -18,8 +18,6 @@ from .connections import redis_cache, topology_for
 from .extension import add_cache
 from .versions import Versions
 
-_SUFFIX = "_memver"
-
 
 class _Codec:
     """Flask-Caching may give the backend another serializer after it has been made."""
@@ -82,7 +80,7 @@ class GuardedCache(private.RedisClients, RedisCache):
         return run(self._values.set(SYNC, str(key), self._full(key), value, self._ttl(timeout), None, "NX"))
 
     def get_many(self, *keys: str) -> list[Any]:
-        if keys and str(keys[0]).endswith(_SUFFIX) and private.decorator_calling("get_many"):
+        if keys and str(keys[0]).endswith(private.VERSION) and private.decorator_calling("get_many"):
             return [self._versions.get(key, self._full(key)) for key in keys]
         found = run(self._values.get_many(SYNC, {self._full(key): key for key in keys}))
         return list(map(found.get, keys))

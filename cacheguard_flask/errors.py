@@ -22,4 +22,4 @@ def refusal(app: Flask, error: Unavailable) -> Any:
 
 def answer(app: Flask, error: Unavailable) -> Any:
     found = refusal(app, error)
-    return app.handle_http_exception(found) if isinstance(found, Exception) else found  # type: ignore[arg-type]
+    return private.handle_http_exception(app, found) if isinstance(found, Exception) else found

@@ -1,6 +1,7 @@
 """The extension: settings, the get and set API, and the hooks into the app."""
 
 import argparse
+import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, TypeVar, Unpack, overload
@@ -109,6 +110,18 @@ class CacheGuard:
     async def aget_or_load(self, key: str, load: Callable[[], object], policy: PolicySpec = None, **fields: Any) -> Any:
         return await current_site().guard.aget_or_load(key, load, policy, **fields)
 
+    def get_or_load_many(
+        self, keys: Iterable[str], load: Callable[[list[str]], Mapping[str, T]], policy: PolicySpec = None,
+        **fields: Unpack[PolicyFields],
+    ) -> dict[str, T]:  # fmt: skip
+        return current_site().guard.get_or_load_many(keys, load, policy, **fields)
+
+    async def aget_or_load_many(
+        self, keys: Iterable[str], load: Callable[[list[str]], Awaitable[Mapping[str, T]] | Mapping[str, T]],
+        policy: PolicySpec = None, **fields: Unpack[PolicyFields],
+    ) -> dict[str, T]:  # fmt: skip
+        return await current_site().guard.aget_or_load_many(keys, load, policy, **fields)
+
     def _set(self, key: str, value: object, ttl: object, only: str) -> bool:
         site = current_site()
         return run(site.values.set(SYNC, key, site.full_key(key), value, _checked(ttl), site.default_ttl, only))
@@ -135,7 +148,11 @@ def _settings(app: Flask) -> dict[str, Any]:
 def _own_site(app: Flask) -> Site:
     config = _settings(app)
     prefix, codec = str(config.get("PREFIX", f"cacheguard:{app.name}:")), _codec(app, config.get("CODEC", "pickle"))
-    return _make_site(app, config, url=config.get("URL"), prefix=prefix, codec=codec)
+    url = config.get("URL", app.config.get("CACHE_REDIS_URL"))
+    if isinstance(url, str) and not (url := url.strip()):
+        message = "The Redis URL is empty, so each process has a cache of its own and sees no other's invalidations."
+        logging.getLogger("cacheguard").warning(message)
+    return _make_site(app, config, url=url, prefix=prefix, codec=codec)
 
 
 def _make_site(app: Flask, config: dict[str, Any], **arguments: Any) -> Site:

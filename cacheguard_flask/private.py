@@ -10,12 +10,26 @@ from types import FrameType
 from typing import Any
 
 from flask import Flask, Response
-from flask.globals import _cv_app, _cv_request
+from flask import globals as flask_globals
 from itsdangerous import URLSafeTimedSerializer
 
 from cacheguard.adapter import DESCRIBERS, MONITORS, Page, key_text
 
-app_context, request_context = _cv_app.get, _cv_request.get  # what the proxies read, without their cost
+
+def _with_request(*default: None) -> Any:
+    context = app_context(*default)
+    if context and context.has_request:
+        return context
+    if not default:
+        raise LookupError("There is no request.")
+    return None
+
+
+# What the proxies read, without their cost. From Flask 3.2 one context serves as both, and its methods take it.
+_IS_ONE_CONTEXT = "_cv_request" not in vars(flask_globals)
+app_context: Callable[..., Any] = flask_globals._cv_app.get
+request_context: Callable[..., Any] = _with_request if _IS_ONE_CONTEXT else flask_globals._cv_request.get
+FLASHES = "_flashes" if _IS_ONE_CONTEXT else "flashes"
 
 # Attributes of a request that the key covers, or that say nothing of the visitor.
 KNOWN_ATTRIBUTES = frozenset({
@@ -56,6 +70,10 @@ def formats_error(app: Flask, error: Exception) -> bool:
     )
 
 
+def handle_http_exception(app: Any, error: Exception) -> Any:
+    return app.handle_http_exception(*([app_context()] if _IS_ONE_CONTEXT else []), error)
+
+
 def after_request_hooks(context: Any) -> int:
     return len(context._after_request_functions)
 
@@ -72,12 +90,12 @@ def to_response(app: Flask, page: Page, status: str = "", age: str = "") -> Resp
     return response
 
 
-def intercept_dispatch(app: Flask, intercept: Callable[[Callable[[], Any]], object]) -> None:
+def intercept_dispatch(app: Flask, intercept: Callable[..., object]) -> None:
     """It runs after every before_request hook, and also for routes that are added later."""
     app.dispatch_request = functools.partial(intercept, app.dispatch_request)  # type: ignore[method-assign,assignment]
 
 
-def intercept_requests(app: Flask, intercept: Callable[[Callable[[], Any]], object]) -> None:
+def intercept_requests(app: Flask, intercept: Callable[..., object]) -> None:
     """It runs around every hook, once the URL is matched."""
     app.full_dispatch_request = functools.partial(intercept, app.full_dispatch_request)  # type: ignore[method-assign,assignment]
 
@@ -108,6 +126,7 @@ DESCRIBERS["flask_babel.speaklater.LazyString"] = _lazy_text
 
 # Flask-Caching
 
+VERSION = "_memver"  # ends the key of a memoized function's version
 _DECORATORS = frozenset({"decorated_function", "_memoize_version", "_cache", "delete_memoized", "delete_cached"})
 
 

@@ -168,37 +168,37 @@ def intercept(app: Flask, site: Site) -> None:
         for message in site.pages.unmatched_rules():
             logging.getLogger("cacheguard").warning("CACHEGUARD_%s", message)
 
-    def handle(original: Callable[[], object]) -> object:
+    def handle(original: Callable[..., object], *given: object) -> object:
         context = private.request_context()
         has_cache = routes.has_cache(context.request.endpoint)
         if has_cache is False:
             vars(context)[UNWATCHED] = True
         if has_cache is False or not (has_cache or runs_code_before_view(context)):
-            return original()
+            return original(*given)
         watch_early(context)
         try:
-            return original()
+            return original(*given)
         finally:
             stop_watching(context)
 
-    def dispatch(original: Callable[[], object]) -> object:
+    def dispatch(original: Callable[..., object], *given: object) -> object:
         context = private.request_context()
         request = context.request
         try:
             if request.routing_exception or request.method not in ("GET", "HEAD"):
-                return original()
+                return original(*given)
             view = app.view_functions[request.endpoint or ""]
             if site.names_views:
                 check_once()
             if declaration_of(view):
-                return original()
+                return original(*given)
             if site.names_views and site.pages.view(request.endpoint or ""):
                 return app.ensure_sync(named(view))(**request.view_args or {})
             if not routes.has_cache(request.endpoint):
                 stop_watching(context)
                 routes.note_none(request.endpoint)
                 vars(context)[UNWATCHED] = True
-            return original()
+            return original(*given)
         except Unavailable as error:
             if "handle_user_exception" in vars(app) and isinstance(answer := refusal(app, error), Exception):
                 raise answer from error  # Flask-RESTX would make a 500 of it before Flask's handlers see it

@@ -74,7 +74,7 @@ class FlaskVisit(Visit):
         return f"{user} {token}" if (token := describe_token(self._globals)) else user
 
     def obstacle(self) -> str | None:
-        if self._context.flashes:
+        if getattr(self._context, private.FLASHES):
             return "has flashed messages"
         if UNWATCHED in vars(self._context):
             return self._app.extensions[ROUTES].note_surprise(self._request.endpoint)
@@ -152,7 +152,7 @@ class FlaskVisit(Visit):
                 kept = {name: session[name] for name in session.keys() & {wtf.field(self._app)}}  # `g` has its token
                 session.clear()
                 session.update(items | kept)
-            self._context.flashes = None
+            setattr(self._context, private.FLASHES, None)
 
         return undo
 

@@ -14,6 +14,8 @@ _FLAGS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no"
 def unknown(kind: str, name: object, known: Iterable[str]) -> ConfigurationError:
     choices = {choice.lower(): choice for choice in known}
     nearest = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    if str(name).lower() in ("timeout", "default_timeout", "expire", "expires", "max_age") and "ttl" in choices:
+        nearest = ["ttl"]  # what other caches call it
     if nearest:
         return ConfigurationError(f"Unknown {kind} {name!r}. Did you mean {choices[nearest[0]]!r}?")
     return ConfigurationError(f"Unknown {kind} {name!r}. Known: {', '.join(sorted(choices.values())) or 'none'}.")

@@ -11,11 +11,10 @@ from typing import Any, Literal, NamedTuple
 import redis
 from redis.exceptions import NoPermissionError
 
-from cacheguard.ops.fleet import shown_key
 from cacheguard.ops.parts import Parts
 from cacheguard.runtime.io import SYNC, run
 from cacheguard.runtime.process import new_token
-from cacheguard.stores.keys import LEASE, OURS, companion_suffix, escape_glob
+from cacheguard.stores.keys import LEASE, OURS, companion_suffix, escape_glob, shown_key
 from cacheguard.stores.redis.client.node import Node
 from cacheguard.stores.redis.client.tracker import CHANNEL
 from cacheguard.stores.redis.store import RedisStore

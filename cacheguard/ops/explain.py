@@ -6,7 +6,6 @@ from typing import Any
 
 from cacheguard.config.policy import Policy
 from cacheguard.errors import StoreDown
-from cacheguard.ops.fleet import shown_key
 from cacheguard.ops.parts import Parts
 from cacheguard.pages.internal import InternalRequest, send_internal
 from cacheguard.read.leases import holder_key
@@ -14,7 +13,7 @@ from cacheguard.read.request import FAMILY, Load
 from cacheguard.read.variants import Redirect
 from cacheguard.runtime.io import SYNC, run
 from cacheguard.stores.entry import COOLING, REDIRECT, UNCACHEABLE, Entry
-from cacheguard.stores.keys import DEPENDENTS, owner
+from cacheguard.stores.keys import DEPENDENTS, owner, shown_key
 from cacheguard.stores.marks import ANY_TABLE, PURGED, ROWS, split
 
 

@@ -23,19 +23,12 @@ from cacheguard.runtime.counters import HITS, HOT_KEYS, HOT_RATE, NAMES, READS
 from cacheguard.runtime.io import SYNC, run
 from cacheguard.runtime.process import PerProcess, check_fork, new_token
 from cacheguard.runtime.threads import Ticker, log
-from cacheguard.stores.keys import OURS, digest
+from cacheguard.stores.keys import OURS, shown_key
 
 _LAPSE_MS = 5000
 _LEDGER_MS = 7 * 86_400_000
 _HISTORY = 120
 _HOT_PAGES = 1000
-_SECRET = re.compile(r"session|token|secret|password", re.IGNORECASE)
-
-
-def shown_key(key: str) -> str:
-    """A key as operators may see it: whatever follows a word such as "session" may be a credential."""
-    found = _SECRET.search(key)
-    return f"{key[: found.end()]}…{digest(key)[:6]}" if found else key
 
 
 class Monitor(PerProcess):

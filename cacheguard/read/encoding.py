@@ -14,6 +14,10 @@ from cacheguard.stores.entry import REDIRECT, Entry, Origin
 MAX_VALUE = 64 * 2**20
 
 
+class NotOurException(LookupError):
+    """A remembered exception is not among those that mean "not found" to this reader, for whom it is a miss."""
+
+
 class Held(NamedTuple):
     """An entry in a caller's hands."""
 
@@ -54,7 +58,7 @@ def load_exception(source: Source, data: bytes) -> Exception:
     for kind in _with_subclasses(source.missing):
         if _class_name(kind) == name:
             return _rebuild(kind, args, state)
-    raise LookupError(f"{name} is not among the policy's 'not found' exceptions")
+    raise NotOurException(name)
 
 
 def _dump_exception(error: Exception, codec: Codec) -> bytes:

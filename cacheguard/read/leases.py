@@ -57,7 +57,7 @@ class Lease:
         """Without a token the load goes ahead, and nothing is stored."""
         self.store, self.key, self.token = store, request.key, token
         # An exact key has no variants, but must not pass one caller's value off as everyone's.
-        self.watches = (LOCALE, USER) if request.may_vary or request.audience is VERBATIM else ()
+        self.watches = (LOCALE, USER) if request.may_vary or request.audience.startswith(VERBATIM) else ()
         self.agreed, self.live, self.for_page = request.agreed, request.source.live, request.load.for_page
         self.began = self.renewed_at = monotonic()
         self.ends = self.began + request.source.policy.load_timeout

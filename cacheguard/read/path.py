@@ -17,7 +17,8 @@ from typing import Any, NamedTuple, Protocol
 from cacheguard.config.policy import NO_FALLBACK
 from cacheguard.errors import SerializationError, StoreDown, TooManyMisses, Unavailable
 from cacheguard.read.background import Background
-from cacheguard.read.encoding import Held, decode, encode
+from cacheguard.read.batch import Batch
+from cacheguard.read.encoding import Held, NotOurException, decode, encode
 from cacheguard.read.flights import ReadBatcher
 from cacheguard.read.leases import (
     Lease,
@@ -49,6 +50,7 @@ from cacheguard.read.variants import (
     users_redirect,
 )
 from cacheguard.read.waits import Next, instead_of_waiting, wait_for
+from cacheguard.runtime import tracing
 from cacheguard.runtime.counters import Counters, Tally
 from cacheguard.runtime.host import Host
 from cacheguard.runtime.interruptions import is_interruption, reraise_interruption
@@ -57,7 +59,9 @@ from cacheguard.runtime.process import PerProcess, new_token
 from cacheguard.runtime.threads import ThrottledLog
 from cacheguard.stores.base import Mode, Store
 from cacheguard.stores.entry import COOLING, Entry, Found
+from cacheguard.stores.keys import shown_key
 
+_NO_SPAN = contextlib.nullcontext()
 _DENIED = Result(None, "denied")
 _COOL_FOR = 1.0  # seconds after a failed refresh in which nobody tries again
 
@@ -171,7 +175,7 @@ class Read:
 
     async def _search(self, first_mode: Mode) -> Result | Lease:
         reader, request, policy = self.reader, self.request, self.request.source.policy
-        batched = first_mode == "need" and self.store is reader.store
+        batched = first_mode == "need" and self.store is reader.store and not self.io.is_batch
         found = await (reader.batcher.ask(self.io, request.key, self) if batched else self.ask(first_mode, b""))
         while not found.granted:
             mode: Mode = "need"
@@ -246,6 +250,8 @@ class Read:
             return self._beside(entry, self.reader.release)
         try:
             value = decode(request.source, entry)
+        except NotOurException:
+            return None
         except Exception as error:
             reraise_interruption(error)
             message = "A stored value of %s cannot be read, and is loaded again: %r"
@@ -266,13 +272,27 @@ class Read:
 
     async def _meet(self, found: Found) -> Found | Exception | Next:
         """Another load holds the lease."""
+        if isinstance(self.io, Batch) and not await self.io.may_wait():
+            return Next.LOAD_BESIDE
         if step := await instead_of_waiting(self.io, self.reader.leases, self, found):
             return step
         self.request.source.counts.waits += not self.waited
         if not self.waited:
             self.waited, present = True, Entry.parse(found)
             self._before_us = (found.holder or b"", present.token if present else b"")
-        return await wait_for(self.io, self.reader.leases.flights, self, found)
+        with self._span("wait"):
+            return await wait_for(self.io, self.reader.leases.flights, self, found)
+
+    def _span(self, name: str) -> contextlib.AbstractContextManager[object]:
+        if self.io.is_batch or not tracing.is_recording():
+            return _NO_SPAN
+        request = self.request
+        given = {
+            "source": request.source.name,
+            "policy": request.source.policy.name,
+            "key": shown_key(request.key)[:200],
+        }
+        return tracing.span(f"cacheguard {name}", {f"cacheguard.{each}": text for each, text in given.items()})
 
     async def _use_lease(self, found: Found) -> Result | Lease:
         reader, request, policy = self.reader, self.request, self.request.source.policy
@@ -370,11 +390,14 @@ class Read:
     # Loading and storing
 
     async def load(self, lease: Lease) -> Result:
+        batch = self.io if isinstance(self.io, Batch) else None
         if self.request.purpose in ("claim", "peek"):
+            if batch and lease.flight:
+                batch.holds_claims = True
             return Result(Unloaded(self, lease), "miss")
         try:
             try:
-                value, raises = await self._call_source(lease)
+                value, raises = await (batch.load(self, lease) if batch else self.call_source(lease))
             except Exception as error:
                 if is_interruption(error):
                     raise
@@ -393,7 +416,7 @@ class Read:
             self.clean_up()
             raise
 
-    async def _call_source(self, lease: Lease) -> tuple[object, bool]:
+    async def call_source(self, lease: Lease) -> tuple[object, bool]:
         """What the source gave, and whether that is a "not found" exception."""
         reader, request, source = self.reader, self.request, self.request.source
         capped = self.store is not reader.store or bool(self.old and self.old.entry.suspect)
@@ -401,7 +424,8 @@ class Read:
         trial = limited and await reader.limits.enter(self.io, request, lease, capped, refreshes=bool(self.old))
         began, failed, outer = monotonic(), None, enter_load(lease)
         try:
-            value = await request.load.call(self.io, request)
+            with self._span("load"):
+                value = await request.load.call(self.io, request)
             failed = False
             return value, False
         except source.missing as error:

@@ -59,6 +59,7 @@ class IO:
     """Blocks the calling thread."""
 
     is_async = False
+    is_batch = False  # see read/batch.py
 
     async def wait(self, signal: Event, timeout: float) -> bool:
         gate = threading.Lock()

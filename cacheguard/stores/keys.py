@@ -95,3 +95,12 @@ def glob_regex(glob: str) -> re.Pattern[str]:
         else:
             parts.append(re.escape(token[-1]))
     return re.compile("".join(parts), re.DOTALL)
+
+
+_SECRET = re.compile(r"session|token|secret|password", re.IGNORECASE)
+
+
+def shown_key(key: str) -> str:
+    """A key as operators may see it: whatever follows a word such as "session" may be a credential."""
+    found = _SECRET.search(key)
+    return f"{key[: found.end()]}…{digest(key)[:6]}" if found else key

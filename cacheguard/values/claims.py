@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
 from typing import Any, NamedTuple
 
+from cacheguard.read.batch import Batch
 from cacheguard.read.encoding import encode
 from cacheguard.read.engine import Engine
 from cacheguard.read.leases import Lease, enter_load
 from cacheguard.read.path import Unloaded
-from cacheguard.read.request import MISS, VERBATIM, Load, Request
+from cacheguard.read.request import MISS, VERBATIM, Load, Request, Result
 from cacheguard.read.resolver import FROM_POLICY
 from cacheguard.read.transactions import uncommitted
 from cacheguard.runtime.io import IO, SYNC, run
@@ -117,6 +118,28 @@ class Claims:
 
     async def get(self, io: IO, request: Request) -> Any:
         """MISS if the caller is to compute it."""
+        found = self._look(request)
+        return await self._take(io, request, await self._engine.read(io, found)) if type(found) is Request else found
+
+    async def get_many(self, io: IO, requests: Sequence[Request]) -> list[Any]:
+        """It waits for another's claims only if it has got none itself, so two callers never wait for each other."""
+        batch, found = Batch(io), list(map(self._look, requests))
+        places = [place for place, each in enumerate(found) if type(each) is Request]
+        results = await batch.run([self._engine.read(batch, found[place]) for place in places])
+        for place, result in zip(places, results, strict=True):
+            found[place] = result if isinstance(result, Exception) else await self._take(io, requests[place], result)
+        for failure in (result for result in results if isinstance(result, Exception)):
+            raise failure  # only now, so that the others' claims end with the request
+        return found
+
+    async def set_many(self, io: IO, items: Sequence[tuple[str, Request, object]]) -> None:
+        batch = Batch(io)
+        for result in await batch.run([self.set(batch, *item) for item in items]):
+            if isinstance(result, Exception):
+                raise result
+
+    def _look(self, request: Request) -> Any:
+        """The value, MISS, or else the Request that asks the store."""
         claims, full = self._current(), request.key
         if request.purpose == "alone":
             return MISS
@@ -127,7 +150,10 @@ class Claims:
                 return value
         except request.source.missing:
             return MISS
-        result = await self._engine.read(io, request._replace(patience=0) if earlier else request)
+        return request._replace(patience=0) if earlier else request
+
+    async def _take(self, io: IO, request: Request, result: Result) -> Any:
+        claims, full = self._current(), request.key
         if type(miss := result.value) is not Unloaded:
             return MISS if result.raises else result.value
         try:

@@ -27,6 +27,7 @@ from cacheguard.read.engine import Engine
 from cacheguard.read.request import MISS, Arguments, Load, Request
 from cacheguard.runtime.io import ASYNC, SYNC, run
 from cacheguard.stores.keys import digest
+from cacheguard.values.batches import AUDIENCE, read_many
 from cacheguard.values.lists import ListLoad, read_list
 from cacheguard.values.signatures import CachedDecorator, CachedOptions
 
@@ -94,7 +95,7 @@ class CachedFunction:
             return self._from_arguments(self._bind(args, kwargs))
         return f"{self._template(*args, **kwargs)}"  # type: ignore[misc,operator]
 
-    def look(self, args: Args, kwargs: Kwargs, local: bool = True) -> Any:
+    def look(self, args: Args, kwargs: Kwargs, local: bool = True, among: str = "") -> Any:
         """A local hit, or else the Request that gets the value."""
         engine = self._get_engine()
         last, binding = self._last
@@ -102,8 +103,8 @@ class CachedFunction:
         arguments = self._bind(args, kwargs) if self._from_arguments or policy.arguments else NO_ARGUMENTS
         key = self._from_arguments(arguments) if self._from_arguments else self.key(args, kwargs)
         full = engine.make_key(key)
-        if loose_tags:
-            audience += repr([fill(tag, arguments) for tag in loose_tags])
+        if loose_tags or among:
+            audience += repr([fill(tag, arguments) for tag in loose_tags]) + among if loose_tags else among
         if local and (value := engine.local.get(full, audience)) is not MISS:
             return value
         load = (
@@ -131,6 +132,8 @@ class CachedFunction:
         wrapper.invalidate, wrapper.refresh = self._offer(self._invalidate), self._offer(self._refresh)
         if self.page_size:
             wrapper.page = self._offer(self._page)
+        else:
+            wrapper.many = self._offer(self._many)
         return wrapper
 
     def may_own(self, key: str) -> bool:
@@ -171,6 +174,18 @@ class CachedFunction:
         await writer.invalidate(self.io, [key for key in self._all_keys(args, kwargs) if key != request.key])
         value = (await writer.refresh(self.io, request._replace(checks=()))).get()
         return request.load.items if isinstance(request.load, ListLoad) else value
+
+    async def _many(self, /, *args: Any) -> object:
+        """Takes the values of the function's argument, and their load. Tuples stand for several arguments."""
+        (*bound, values, load), engine = args, self._get_engine()
+        spreads = len(self.parameters) - len(bound) > 1
+
+        def look(value: Any) -> object:
+            return self.look(
+                self._checked((*bound, *(value if spreads and type(value) is tuple else [value]))), {}, among=AUDIENCE
+            )
+
+        return await read_many(engine, self.io, values, load, look, self.binding(engine).policy)
 
     async def _page(self, /, *args: Any, page: int = 1, **kwargs: Any) -> object:
         return await read_list(self._get_engine(), self.io, self.request(args, kwargs), settings.count("page", page))
@@ -213,7 +228,9 @@ class _Method:
 class _Bound(functools.partial[object]):
     def __getattr__(self, name: str) -> object:
         found = getattr(self.func, name)
-        return functools.partial(found, *self.args) if name in ("key", "invalidate", "refresh", "page") else found
+        return (
+            functools.partial(found, *self.args) if name in ("key", "invalidate", "refresh", "page", "many") else found
+        )
 
 
 class Functions:

@@ -16,6 +16,7 @@ from cacheguard.read.transactions import joined
 from cacheguard.runtime.io import IO
 from cacheguard.stores.entry import REDIRECT
 from cacheguard.stores.keys import glob_regex
+from cacheguard.values.batches import AUDIENCE, read_many
 from cacheguard.values.claims import Claims, KeyRules, OpenClaims
 
 T = TypeVar("T")
@@ -38,6 +39,22 @@ class KeyValues:
             key, full, Load(load), policy, VERBATIM, may_vary=False, ttl=ttl, default_ttl=default_ttl
         )
         return engine.read(io, request)
+
+    def get_or_set_many(
+        self, io: IO, keys: Iterable[Any], full_key: Callable[[Any], str], load: Callable[..., object], ttl: Any,
+        default_ttl: float | None,
+    ) -> Coroutine[Any, Any, dict[Any, Any]]:  # fmt: skip
+        engine, policy, single, audience = self._engine, self._engine.policies.default, Load(load), VERBATIM + AUDIENCE
+
+        def look(key: object) -> object:
+            if (value := self.local(full := full_key(key), audience)) is not MISS:
+                return value
+            request = engine.request(
+                str(key), full, single, policy, VERBATIM, may_vary=False, ttl=ttl, default_ttl=default_ttl
+            )
+            return request._replace(audience=audience)
+
+        return read_many(engine, io, keys, load, look, policy)
 
     def forgives(self, error: Exception, keys: Iterable[object]) -> bool:
         """Whether a plain get is to be a miss, or a plain set to be skipped. Sessions are state, and never are."""
@@ -77,15 +94,16 @@ class KeyValues:
             return self._forgiven(error, [key], False)
 
     async def get_many(self, io: IO, keys: Mapping[str, Any]) -> dict[Any, Any]:
-        """`keys` maps full keys to the caller's. Nothing is claimed: many leases at once invite deadlock."""
+        """`keys` maps full keys to the caller's."""
         found, plain, loads = {}, keys, self._codec.loads
         if any(map(self._may_be_named, map(str, keys.values()))):
-            plain = {}
-            for full, key in keys.items():
-                if not (request := self._claims.request(str(key), full)):
-                    plain[full] = key
-                elif (value := await self._claims.peek(io, request)) is not MISS:
-                    found[key] = value
+            requests = {full: self._claims.request(str(key), full) for full, key in keys.items()}
+            plain, named = (
+                {full: keys[full] for full in keys if not requests[full]},
+                list(filter(None, requests.values())),
+            )
+            values = zip(named, await self._claims.get_many(io, named), strict=True)
+            found = {keys[request.key]: value for request, value in values if value is not MISS}
         try:
             stored = await self.store.get_many(io, list(plain))
         except RedisError as error:
@@ -120,10 +138,16 @@ class KeyValues:
         self, io: IO, items: Sequence[tuple[str, str, object]], ttl: Any, default_ttl: float | None
     ) -> None:
         """`items` are (key, full, value)."""
-        plain = {full: self._codec.dumps(value) for key, full, value in items if not self._claims.request(key, full)}
-        for key, full, value in items:
-            if full not in plain:
-                await self.set(io, key, full, value, ttl, default_ttl)
+        requests = [(key, self._claims.request(key, full, ttl, default_ttl), value) for key, full, value in items]
+        named = [
+            (key, request, value)
+            for key, request, value in requests
+            if request and (request.ttl is None or request.ttl >= 0.001)
+        ]
+        loaded = {request.key for _, request, _ in named}
+        plain = {full: self._codec.dumps(value) for _, full, value in items if full not in loaded}
+        if named:
+            await self._claims.set_many(io, named)
         seconds = default_ttl if ttl is FROM_POLICY else ttl
         ms = None if seconds is None else int(seconds * 1000)
         try:
@@ -131,7 +155,7 @@ class KeyValues:
         except RedisError as error:
             self._forgiven(error, (key for key, _, _ in items), None)
         finally:
-            await self._outage.forget(io, list(plain))
+            await (self._forget if any(request for _, request, _ in requests) else self._outage.forget)(io, list(plain))
 
     async def delete(self, io: IO, keys: Sequence[str]) -> int:
         if joined.get():

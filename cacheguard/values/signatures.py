@@ -23,6 +23,7 @@ class CachedOptions(PolicyFields, total=False):
 class Cached(Protocol[P, R_co]):
     __name__: str
     page: Callable[..., Any]
+    many: Callable[..., Any]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
     def refresh(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...

@@ -335,3 +335,14 @@ def test_what_a_view_leaves_for_a_signal_receiver(make_app):
     app.add_url_rule("/page", "page", cached_view(lambda: setattr(flask.g, "robots", "none") or ""))
     with flask.request_finished.connected_to(mark, app):
         assert [app.test_client().get("/page").headers["X-Robots-Tag"] for _ in range(2)] == ["none"] * 2
+
+
+def test_where_the_url_comes_from(server, caplog):
+    def guard_for(**config):
+        (app := flask.Flask("shop")).config.update(config)
+        guard = CacheGuard(app) and app.extensions["cacheguard"].guard
+        guard.get_or_load("k", lambda: 1), guard.close()
+        return server.client.delete("cacheguard:shop:k")
+
+    assert [guard_for(CACHE_REDIS_URL=server.url), guard_for(), "URL is empty" in caplog.text] == [1, 0, False]
+    assert guard_for(CACHEGUARD_URL=" ", CACHE_REDIS_URL=server.url) == 0 and "URL is empty" in caplog.text

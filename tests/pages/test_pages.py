@@ -7,7 +7,7 @@ from email.utils import formatdate
 
 import pytest
 
-from cacheguard import testing
+from cacheguard import ConfigurationError, testing
 from tests.helpers import Source, counted, make_local, results, start, waiting
 from tests.servers import until
 from tests.sites.drivers import Reply
@@ -436,3 +436,14 @@ def test_random_visitors_get_from_a_cached_view_what_the_bare_one_gives(site):
         hits += cached.cache == HIT
     assert hits > 200
     until(lambda: counted(site.guard, "local_hits"))
+
+
+def test_caching_can_be_switched_off(make_site):
+    site, source = make_site(ENABLED="false", VIEWS={"page": 60}), Source()
+    function = site.cached(key="k")(lambda: source())
+    site.page(lambda r: function(), cached=False)
+    assert ([site.get().body for _ in range(2)], source.calls) == (["v1"] * 2, 2)
+    with site.context():
+        assert site.cache.set("state", 1) and site.cache.get("state") == 1
+    with pytest.raises(ConfigurationError, match="Did you mean 'ttl'"):
+        site.cached_view(timeout=60)

@@ -7,11 +7,11 @@ from typing import Any
 import redis
 from redis.backoff import NoBackoff
 from redis.connection import Encoder, PythonRespSerializer
-from redis.maint_notifications import MaintNotificationsConfig
 from redis.retry import Retry
 
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.stores.redis.client.connection import Connection
+from cacheguard.stores.redis.client.releases import quiet_connection
 
 _LATE = 0.05  # a timeout that fires later than this shows that our own process stood still
 
@@ -74,9 +74,8 @@ class Connector:
             "retry_on_error": [],
             "health_check_interval": 0,
             "protocol": protocol,
-            "driver_info": None,
+            **quiet_connection(),
             "decode_responses": False,
-            "maint_notifications_config": MaintNotificationsConfig(enabled=False),
             "command_packer": PythonRespSerializer(6000, Encoder("utf-8", "strict", False).encode),  # SELECT has an int
         }
         return redis.ConnectionPool(**{**self._options, **ours}).make_connection()

@@ -9,16 +9,19 @@ Waiting for one of our own connections is no failure of the server's, and has no
 import math
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import redis
 
+from cacheguard.runtime import tracing
 from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.runtime.process import PerProcess, check_fork, unforked
 from cacheguard.runtime.semaphore import Semaphore
 from cacheguard.runtime.threads import ThrottledLog, log
+from cacheguard.stores.keys import shown_key
 from cacheguard.stores.redis.client import scripts
 from cacheguard.stores.redis.client.connection import Command, Connection
 from cacheguard.stores.redis.client.connector import Connector
@@ -72,13 +75,31 @@ class Node(PerProcess):
         self.tracker = Tracker(self, self._events)
         self.outage: Outage | None = None
 
+    def _span(self, commands: Sequence[Command]) -> AbstractContextManager[object]:
+        """It names the last command and its key. Values stay out of it."""
+        name, key = str(commands[-1][0]), shown_key(str(key_of(commands[-1])))[:200]
+        given = {"db.system.name": "redis", "db.operation.name": name, "db.query.text": f"{name} {key}".strip()}
+        return tracing.span(
+            name, {**given, "server.address": self.name, "db.operation.batch.size": len(commands)}, True
+        )
+
     async def call(
-        self, io: IO, commands: Sequence[Command], timeout: float | None, repeatable: bool = False
+        self,
+        io: IO,
+        commands: Sequence[Command],
+        timeout: float | None,
+        repeatable: bool = False,
+        is_traced: bool = False,
     ) -> list[Any]:
         """Run the commands in one round trip. Error replies are returned; a failure of the connection is raised.
 
         A guarded call has a timeout. A plain one has None, which stands for the user's own.
         """
+        if io.is_batch:
+            return await cast(Any, io).exchange(self, commands, timeout, repeatable)
+        if not is_traced and tracing.is_recording():
+            with self._span(commands):
+                return await self.call(io, commands, timeout, repeatable, is_traced=True)
         if not unforked[0]:
             check_fork()
         if self.outage:

@@ -11,7 +11,6 @@ from redis.backoff import NoBackoff
 from redis.cluster import ClusterNode, RedisCluster
 from redis.connection import parse_url
 from redis.exceptions import MovedError, RedisClusterException
-from redis.maint_notifications import MaintNotificationsConfig
 from redis.retry import Retry
 from redis.sentinel import Sentinel
 
@@ -19,6 +18,7 @@ from cacheguard.errors import ConfigurationError
 from cacheguard.runtime.process import PerProcess
 from cacheguard.runtime.threads import log
 from cacheguard.stores.keys import encode_key
+from cacheguard.stores.redis.client import releases
 from cacheguard.stores.redis.client.node import GUARDED_TIMEOUT, Node, not_sent
 from cacheguard.stores.redis.client.tracker import Owner
 
@@ -199,7 +199,7 @@ class Cluster(_Discovered):
 
     def moved(self, redirect: MovedError) -> None:
         if self._client:
-            self._client.nodes_manager.move_slot(redirect)
+            releases.move_slot(self._client.nodes_manager, redirect)
         self.events.on_trouble()
 
     def refresh(self, troubled: bool) -> bool:
@@ -208,12 +208,12 @@ class Cluster(_Discovered):
         try:
             if self._client:
                 down = next((node.name for node in list(self.nodes.values()) if node.outage), None)
-                self._client.nodes_manager.initialize(last_failed_node_name=down)
+                releases.find_slots(self._client.nodes_manager, down)
             else:
                 self._client = self.client(
                     socket_timeout=GUARDED_TIMEOUT,
                     socket_connect_timeout=GUARDED_TIMEOUT,
-                    maint_notifications_config=MaintNotificationsConfig(enabled=False),
+                    **releases.quiet_cluster(),
                 )
         except Exception as error:  # also whatever a credential_provider raises
             self._failed(error)
