@@ -162,5 +162,6 @@ def batches(api: Any, is_warm: bool) -> Steps:
 
     while True:
         expected = {f"product:{pk}": value("500 B", pk) for pk in itertools.islice(_ids, 50)}
-        step = getattr(api, "get_or_load_many", by_hand), (list(expected), _once(expected)), expected
+        load = _once(expected) if hasattr(api, "guard") else partial(lambda found, keys: found, expected)
+        step = getattr(api, "get_or_load_many", by_hand), (list(expected), load), expected
         yield from itertools.repeat(step) if is_warm else [step]

@@ -139,10 +139,10 @@ class Guard:
         self, io: IO, keys: Iterable[str], load: Callable[..., object], spec: PolicySpec, fields: Mapping[str, object]
     ) -> Coroutine[Any, Any, dict[str, Any]]:
         engine, declared = self.engine, self.engine.policies.resolve(spec, fields)
-        audience, single = declared.audience + AUDIENCE, Load(load)
+        audience, single, drained = declared.audience + AUDIENCE, Load(load), set[object]()
 
         def look(key: str) -> object:
-            value = engine.local.get(full := engine.full_key(key), audience)
+            value = engine.local.get(full := engine.full_key(key), audience, drained)
             return engine.request(key, full, single, declared, audience) if value is MISS else value
 
         return read_many(engine, io, keys, load, look, declared)

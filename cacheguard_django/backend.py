@@ -31,6 +31,8 @@ K = TypeVar("K")
 
 
 def _ttl(timeout: Any) -> Any:
+    if isinstance(timeout, str):
+        raise TypeError(f"timeout must be seconds, not {timeout!r}. A key gets a policy from KEYS.")
     return FROM_POLICY if timeout is DEFAULT_TIMEOUT else timeout and max(timeout, 0)
 
 
@@ -112,7 +114,7 @@ class GuardedCache(private.BackendInternals):
         self._usual_keys = bool(shared.prefix)
         self._timed_client: Any = None
 
-    def _full(self, key: object, version: int | None) -> str:
+    def _full(self, key: object, version: int | None = None) -> str:
         if type(key) is CacheKey:
             return str(key)
         if self._usual_keys:
@@ -180,7 +182,7 @@ class GuardedCache(private.BackendInternals):
         return await self._load_many(ASYNC, keys, load, timeout, version)
 
     def _load_many(self, io: IO, keys: Any, load: Any, timeout: Any, version: int | None) -> Coroutine[Any, Any, Any]:
-        full = functools.partial(self._full, version=version)
+        full = self._full if version is None else functools.partial(self._full, version=version)
         return self._values.get_or_set_many(io, keys, full, load, _ttl(timeout), self.default_timeout)
 
     def _load(

@@ -6,9 +6,10 @@ Flask-Caching's decorators get, compute and set, so what they get is a claim. An
 import functools
 import logging
 from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
-from flask import Flask
+from flask import Flask, has_request_context
 from flask_caching.backends.rediscache import RedisCache
 
 from cacheguard.adapter import MISS, SYNC, VERBATIM, Site, escape_glob, run
@@ -17,6 +18,8 @@ from . import private
 from .connections import redis_cache, topology_for
 from .extension import add_cache
 from .versions import Versions
+
+_was_found = ContextVar("cacheguard.was_found", default=False)  # by a decorator's last `get`
 
 
 class _Codec:
@@ -62,12 +65,13 @@ class GuardedCache(private.RedisClients, RedisCache):
         if (frame := private.decorator_calling("get")) is None:
             return run(self._values.get(SYNC, str(key), full, None))
         if (value := self._values.local(full, VERBATIM)) is MISS:
-            value = run(self._values.claim(SYNC, str(key), full, private.cached_name(frame)))
+            value = run(self._values.claim(SYNC, str(key), full, private.cached_name(frame), has_request_context()))
+        _was_found.set(value is not MISS)
         return None if value is MISS else value
 
     def has(self, key: str) -> bool:
         if private.decorator_calling("has"):  # it has just got None, and asks whether that was a value
-            return self._values.was_found(self._full(key))
+            return _was_found.get()
         return run(self._values.has(SYNC, str(key), self._full(key)))
 
     def set(self, key: str, value: Any, timeout: Any = None) -> bool:
@@ -97,7 +101,7 @@ class GuardedCache(private.RedisClients, RedisCache):
 
     def delete(self, key: str) -> bool:
         if private.decorator_calling("delete"):
-            self._versions.invalidate(self._full(key))
+            run(self._values.end(SYNC, self._full(key), self._versions.unseen_in(key)))
             return True
         return bool(run(self._values.delete(SYNC, [self._full(key)])))
 

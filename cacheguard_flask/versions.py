@@ -44,7 +44,6 @@ class Versions:
     def end(self, full: str) -> None:
         run(self._engine.writer.invalidate(SYNC, [full]))
 
-    def invalidate(self, full: str) -> None:
-        """While Redis is away, the value's real key is unknown. So all values of its function end."""
-        versions = [key for version, key in self._unseen.items() if version in full]
-        run(self._engine.writer.invalidate(SYNC, [full, *versions]))
+    def unseen_in(self, key: str) -> list[str]:
+        """While Redis is away, a value's real key is unknown. To end it, these versions must end."""
+        return [full for version, full in self._unseen.items() if version in key]

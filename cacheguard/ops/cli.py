@@ -6,6 +6,7 @@ import json
 import signal
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any, TextIO
 
@@ -106,7 +107,7 @@ def _warm(parts: Parts, options: dict[str, Any], console: Console) -> int:
     if not targets:
         _say(console, "Nothing to warm. Give URLs, set WARM, or give a cached function a warm= argument.")
         return 0
-    with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+    with _progress(console) as progress:
         bar = progress.add_task("Warming", total=len(targets))
         report = warm_up.run(
             targets,
@@ -177,7 +178,7 @@ def _filters(parts: Parts, options: dict[str, Any], console: Console) -> int:
     filters = [parts.filters.named(name) for name in options["names"] or parts.filters.by_name]
     for each in filters if options["rebuild"] else ():
         _require_shared_store(parts)
-        with Progress(console=console, transient=True, disable=not console.is_terminal) as progress:
+        with _progress(console) as progress:
             bar = progress.add_task("Rebuilding", total=each.info().get("members") or None)
             each.rebuild(partial(_advance_to, progress, bar))
     rows = []
@@ -187,6 +188,12 @@ def _filters(parts: Parts, options: dict[str, Any], console: Console) -> int:
             rows[-1] += [size(info["bytes"]), amount(info["members"]), percent(info["fill"]), duration(info["age"])]
     console.print(_table("", ("Filter", "State", "Size", "Members", "Fill", "Age"), rows) if rows else "No filters.")
     return int(any(row[1] == "unreachable" for row in rows))
+
+
+def _progress(console: Console) -> AbstractContextManager[Progress]:
+    """Off a terminal it is not started, since older releases of rich print a line when it stops."""
+    progress = Progress(console=console, transient=True, disable=not console.is_terminal)
+    return progress if console.is_terminal else nullcontext(progress)
 
 
 def _advance_to(progress: Progress, bar: Any, count: int) -> None:

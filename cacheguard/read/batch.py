@@ -16,16 +16,24 @@ import types
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from time import monotonic
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
-from cacheguard.read.encoding import copy_exception
-from cacheguard.read.leases import Lease, holding
+from cacheguard.runtime import tracing
+from cacheguard.runtime.exceptions import copy_exception
 from cacheguard.runtime.interruptions import is_interruption
 from cacheguard.runtime.io import IO, Event
 
 T = TypeVar("T")
 MAX_KEYS = 10_000
-Loaded = tuple[object, bool]  # a value, and whether it is a "not found" exception
+
+
+class Part(Protocol):
+    """What one read wants loaded."""
+
+    group: object  # parts of one group are loaded by one call
+
+    def load_with(self, others: Sequence[Any], io: IO) -> Awaitable[Sequence[object]]:
+        """Load them all, and give the answer for each read."""
 
 
 class _Task(NamedTuple):
@@ -47,11 +55,13 @@ class Batch(IO):
         self._would_wait: list[tuple[_Task, Any]] = []
         self._waits: list[tuple[_Task, Any]] = []
         self._calls: list[tuple[_Task, Any]] = []
+        self._step_aside: list[Callable[[], object]] = []  # of each read that waits on behalf of other callers
         self._failure: BaseException | None = None
+        self.results: list[Any] = []
 
     async def run(self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T | Exception]:
         """What each returned or raised."""
-        self._results: list[Any] = [None] * len(coroutines)
+        self.results = [None] * len(coroutines)
         tasks = [_Task(each, contextvars.copy_context(), place) for place, each in enumerate(coroutines)]
         try:
             for task in tasks:
@@ -66,7 +76,7 @@ class Batch(IO):
                 except BaseException:
                     continue
             raise
-        return self._results
+        return self.results
 
     def _resume(self, task: _Task, answer: object) -> None:
         try:
@@ -74,11 +84,11 @@ class Batch(IO):
             queue, need = task.context.run(advance, answer)
             queue.append((task, need))
         except StopIteration as done:
-            self._results[task.place] = done.value
+            self.results[task.place] = done.value
         except Exception as error:
             if is_interruption(error):
                 raise
-            self._results[task.place] = error
+            self.results[task.place] = error
 
     async def _step(self) -> bool:
         if self._calls:
@@ -87,38 +97,37 @@ class Batch(IO):
         elif self._exchanges:
             await self._exchange()
         elif self._loads:
-            await self._load(_taken(self._loads))
+            await self._load()
         elif self._would_wait:
             for task, _ in _taken(self._would_wait):
                 self._resume(task, None)
         elif self._waits:
-            await self._wait(_taken(self._waits))
+            with tracing.span("cacheguard wait", {"cacheguard.keys": len(self._waits)}):
+                await self._wait(_taken(self._waits))
         else:
             return False
         return True
 
     async def _exchange(self) -> None:
         groups, self._exchanges = self._exchanges, defaultdict(list)
-        for (server, *options), group in groups.items():
-            replies = await _attempt(server.call(self.io, [each for _, own in group for each in own], *options))
+        for (server, _, repeatable), group in groups.items():
+            commands = [command for _, (own, _) in group for command in own]
+            timeout = max(timeout or 0 for _, (_, timeout) in group) or None
+            replies = await _attempt(server.call(self.io, commands, timeout, repeatable))
             end = 0
-            for task, own in group:
+            for task, (own, _) in group:
                 start, end = end, end + len(own)
                 self._resume(task, copy_exception(replies) if isinstance(replies, Exception) else replies[start:end])
 
-    async def _load(self, group: list[tuple[_Task, Any]]) -> None:
-        """It counts once against the limits, as the first key's load. All its keys are made from what it reads."""
-        (first, lease), *others = (need for _, need in group)
-        first.request.load.take_along([read.request.load for read, _ in others])
-        outer, first.io = holding.set((*holding.get(), *(lease for _, lease in others))), self.io
-        try:
-            answer = await _attempt(first.call_source(lease))
-        finally:
-            holding.reset(outer)
-            first.io = self
-        for task, (read, _) in group:
-            failed = isinstance(answer, Exception)
-            self._resume(task, copy_exception(answer) if failed else read.request.load.own_part(answer, read.request))
+    async def _load(self) -> None:
+        for step_aside in _taken(self._step_aside):  # we cannot watch for them while we load
+            step_aside()
+        kind = self._loads[0][1].group
+        group = [each for each in self._loads if each[1].group == kind]
+        self._loads[:] = [each for each in self._loads if each[1].group != kind]
+        answers = await _attempt(group[0][1].load_with([part for _, part in group[1:]], self.io))
+        for place, (task, _) in enumerate(group):
+            self._resume(task, copy_exception(answers) if isinstance(answers, Exception) else answers[place])
 
     async def _wait(self, group: list[tuple[_Task, Any]]) -> None:
         any_of_them = Event()
@@ -144,15 +153,16 @@ class Batch(IO):
             raise self._failure
         return (yield queue, need)
 
-    def exchange(self, server: Any, commands: Sequence[Any], *options: object) -> Awaitable[list[Any]]:
-        return self._stop(self._exchanges[server, *options], commands)
+    def exchange(self, server: Any, commands: Sequence[Any], timeout: float | None, repeatable: bool) -> Awaitable[Any]:
+        return self._stop(self._exchanges[server, timeout is None, repeatable], (commands, timeout))
 
-    def load(self, read: Any, lease: Lease) -> Awaitable[Loaded]:
-        return self._stop(self._loads, (read, lease))
+    def load(self, part: Part) -> Awaitable[Any]:
+        return self._stop(self._loads, part)
 
-    async def may_wait(self) -> bool:
+    async def may_wait(self, step_aside: Callable[[], object]) -> bool:
         """Returns when its own loads are done. Claims end only with a later `set`, so with those it must not wait."""
         await self._stop(self._would_wait, None)
+        self._step_aside.append(step_aside)
         return not self.holds_claims
 
     async def wait(self, signal: Event, timeout: float) -> bool:

@@ -8,6 +8,7 @@ from cacheguard.errors import SerializationError
 from cacheguard.read.request import Source
 from cacheguard.read.shapes import as_text, shapes_in
 from cacheguard.read.variants import Redirect
+from cacheguard.runtime.exceptions import rebuild
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.stores.entry import REDIRECT, Entry, Origin
 
@@ -57,7 +58,7 @@ def load_exception(source: Source, data: bytes) -> Exception:
     name, args, state = source.codec.loads(data)
     for kind in _with_subclasses(source.missing):
         if _class_name(kind) == name:
-            return _rebuild(kind, args, state)
+            return rebuild(kind, args, state)
     raise NotOurException(name)
 
 
@@ -68,26 +69,6 @@ def _dump_exception(error: Exception, codec: Codec) -> bytes:
     except Exception as failure:
         reraise_interruption(failure)
         return codec.dumps([name, [str(error)], {}])
-
-
-def copy_exception(error: Exception) -> Exception:
-    """A twin for another caller to raise: raising one object in many threads tangles its traceback."""
-    try:
-        twin = _rebuild(type(error), error.args, vars(error))
-    except Exception as failure:
-        reraise_interruption(failure)
-        return error
-    twin.__cause__ = error.__cause__
-    return twin.with_traceback(error.__traceback__)
-
-
-def _rebuild(kind: type[Exception], args: Any, state: dict[str, Any]) -> Exception:
-    # The class's own __init__ may take other arguments than it left in `args`. Its built-in base takes those.
-    error = kind.__new__(kind, *args)
-    builtin: Any = next(base for base in kind.__mro__ if base.__module__ == "builtins")
-    builtin.__init__(error, *args)
-    vars(error).update(state)
-    return error
 
 
 def _class_name(kind: type) -> str:

@@ -13,9 +13,9 @@ from cacheguard.config.policy import LEASE_SECONDS
 from cacheguard.errors import StoreDown
 from cacheguard.read.dependencies import Dependencies
 from cacheguard.read.flights import Flight, FlightResult, Flights, Loaded
-from cacheguard.read.request import LOCALE, USER, VERBATIM, Request
+from cacheguard.read.request import CLAIM_PATIENCE, LOCALE, USER, VERBATIM, Request
 from cacheguard.read.watchdog import FleetSlot, Watchdog
-from cacheguard.runtime.io import IO, SYNC
+from cacheguard.runtime.io import IO
 from cacheguard.runtime.process import PerProcess, new_token, randomness
 from cacheguard.runtime.semaphore import Semaphore
 from cacheguard.runtime.threads import Clock
@@ -31,8 +31,10 @@ _UPLOAD_TIME = 120.0
 _MAX_UNRELEASED = 1000
 
 
-def new_claim_token() -> bytes:
-    return CLAIM + new_token()[1:]
+def token_for(request: Request) -> bytes:
+    """Others wait only briefly for a claim, unless its own patience shows that its `set` is sure to come."""
+    is_unsure = request.purpose == "claim" and request.patience <= CLAIM_PATIENCE
+    return CLAIM + new_token()[1:] if is_unsure else new_token()
 
 
 class Lease:
@@ -74,11 +76,11 @@ class Lease:
         if self.flight:
             self.flight.thread = None
 
-    async def renew(self) -> bool:
+    async def renew(self, io: IO) -> bool:
         ms = int(min(self.ends - monotonic(), LEASE_SECONDS) * 1000)
-        if ms > 0 and self.token and await self.store.renew(SYNC, self.key, self.token, ms):
+        if ms > 0 and self.token and await self.store.renew(io, self.key, self.token, ms):
             worker = f"process {os.getpid()} on {socket.gethostname()}, for {monotonic() - self.began:.1f} s"
-            await self.store.remember(SYNC, holder_key(self.token), worker.encode(), int(LEASE_SECONDS * 1000))
+            await self.store.remember(io, holder_key(self.token), worker.encode(), int(LEASE_SECONDS * 1000))
             return True
         if self.on_lapse and not self.ended:
             self.on_lapse(self)
@@ -94,9 +96,9 @@ def holder_key(token: bytes) -> str:
 holding: ContextVar[tuple[Lease, ...]] = ContextVar("cacheguard.holding", default=())
 
 
-def enter_load(lease: Lease) -> Token[tuple[Lease, ...]]:
+def enter_load(*leases: Lease) -> Token[tuple[Lease, ...]]:
     held = holding.get()
-    return holding.set((*(each for each in held[-1000:] if not each.ended), lease) if held else (lease,))
+    return holding.set((*(each for each in held if not each.ended), *leases) if held else leases)
 
 
 def running_loads() -> list[Lease]:
@@ -174,7 +176,7 @@ class _Unreleased:
         self._waiting, self._store, self._key, self._token = waiting, store, key, token
         self.renewed_at = 0.0
 
-    async def renew(self, io: IO = SYNC) -> bool:
+    async def renew(self, io: IO) -> bool:
         await self._store.end(io, self._key, self._token, "release")
         self._waiting.pop(self._token, None)
         return False
@@ -234,7 +236,7 @@ class Leases(PerProcess):
         if lease.flight:
             lease.flight.loading = False  # the wake-up that our own store causes is no invalidation
         if how == "uncacheable":
-            ms = int(_UNCACHEABLE_FOR * 1000)
+            ms = ms or int(_UNCACHEABLE_FOR * 1000)
             if not (lease.flight and lease.flight.awaited) and not self.missing_quota.take(_UNCACHEABLE_FOR):
                 how = "drop"
         try:

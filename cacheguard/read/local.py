@@ -104,8 +104,11 @@ class LocalTier(PerProcess):
     def size(self) -> int:
         return self._trial.size + self._main.size + self._missing.size
 
-    def get(self, key: str, audience: str) -> Any:
-        """The value, or MISS. Only this decides whether a copy may be served. It makes no call that it can avoid."""
+    def get(self, key: str, audience: str, drained: set[object] | None = None) -> Any:
+        """The value, or MISS. Only this decides whether a copy may be served. It makes no call that it can avoid.
+
+        A batch gives one `drained` for all its keys, so that each server's notices are looked for once.
+        """
         if not unforked[0]:
             check_fork()
         copy = self.copies.get(key)
@@ -116,8 +119,11 @@ class LocalTier(PerProcess):
         now = monotonic()
         for tracker in copy.trackers:
             # In this order: if another thread has just emptied the socket, `draining` is still set.
-            if tracker.pending() or tracker.draining:
-                tracker.drain()
+            if drained is None or tracker not in drained:
+                if tracker.pending() or tracker.draining:
+                    tracker.drain()
+                if drained is not None:
+                    drained.add(tracker)
             if now > tracker.trusted_until:
                 return MISS
         for watch in copy.watches:

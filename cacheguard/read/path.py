@@ -26,10 +26,10 @@ from cacheguard.read.leases import (
     enter_load,
     holding,
     lifetime,
-    new_claim_token,
     note_entry,
     note_unstored,
     running_loads,
+    token_for,
 )
 from cacheguard.read.limits import Limits
 from cacheguard.read.local import LocalTier
@@ -55,13 +55,12 @@ from cacheguard.runtime.counters import Counters, Tally
 from cacheguard.runtime.host import Host
 from cacheguard.runtime.interruptions import is_interruption, reraise_interruption
 from cacheguard.runtime.io import IO
-from cacheguard.runtime.process import PerProcess, new_token
+from cacheguard.runtime.process import PerProcess
 from cacheguard.runtime.threads import ThrottledLog
 from cacheguard.stores.base import Mode, Store
 from cacheguard.stores.entry import COOLING, Entry, Found
 from cacheguard.stores.keys import shown_key
 
-_NO_SPAN = contextlib.nullcontext()
 _DENIED = Result(None, "denied")
 _COOL_FOR = 1.0  # seconds after a failed refresh in which nobody tries again
 
@@ -125,8 +124,11 @@ class Reader(PerProcess):
                     await self.screen.correct(io, request, denials, result)
                 return result
             request = await follow(io, self.host, request, result.value)
-            if (value := self._local(request)) is not MISS:
-                return Result(value, "hit")
+            try:
+                if (value := self._local(request)) is not MISS:
+                    return Result(value, "hit")
+            except request.source.missing as error:
+                return Result(error, "hit", raises=True)
 
     def _local(self, request: Request, kind: str = "") -> object:
         return self.local.get(request.key, request.audience + kind) if request.purpose == "read" else MISS
@@ -145,7 +147,7 @@ class Read:
 
     def __init__(self, reader: Reader, io: IO, request: Request) -> None:
         self.reader, self.io, self.request, self.store = reader, io, request, reader.store
-        self.token = new_claim_token() if request.purpose == "claim" else new_token()
+        self.token = token_for(request)
         self.began = self.asked_at = monotonic()
 
     # Finding a value, or the right to load it
@@ -272,8 +274,9 @@ class Read:
 
     async def _meet(self, found: Found) -> Found | Exception | Next:
         """Another load holds the lease."""
-        if isinstance(self.io, Batch) and not await self.io.may_wait():
-            return Next.LOAD_BESIDE
+        if isinstance(self.io, Batch):
+            if not await self.io.may_wait(lambda: self.reader.leases.flights.abandon(self.request.key, self)):
+                return Next.LOAD_BESIDE
         if step := await instead_of_waiting(self.io, self.reader.leases, self, found):
             return step
         self.request.source.counts.waits += not self.waited
@@ -285,7 +288,7 @@ class Read:
 
     def _span(self, name: str) -> contextlib.AbstractContextManager[object]:
         if self.io.is_batch or not tracing.is_recording():
-            return _NO_SPAN
+            return tracing.NO_SPAN
         request = self.request
         given = {
             "source": request.source.name,
@@ -390,14 +393,13 @@ class Read:
     # Loading and storing
 
     async def load(self, lease: Lease) -> Result:
-        batch = self.io if isinstance(self.io, Batch) else None
         if self.request.purpose in ("claim", "peek"):
-            if batch and lease.flight:
-                batch.holds_claims = True
+            if isinstance(self.io, Batch) and lease.flight:
+                self.io.holds_claims = True
             return Result(Unloaded(self, lease), "miss")
         try:
             try:
-                value, raises = await (batch.load(self, lease) if batch else self.call_source(lease))
+                value, raises = await self.request.load.run(self, lease)
             except Exception as error:
                 if is_interruption(error):
                     raise
@@ -425,12 +427,12 @@ class Read:
         began, failed, outer = monotonic(), None, enter_load(lease)
         try:
             with self._span("load"):
-                value = await request.load.call(self.io, request)
+                try:
+                    answer = await request.load.call(self.io, request), False
+                except source.missing as error:
+                    answer = error, True
             failed = False
-            return value, False
-        except source.missing as error:
-            failed = False
-            return error, True
+            return answer
         except Exception as error:
             if not is_interruption(error):
                 failed = error.failed if isinstance(error, Unshared) else not isinstance(error, TooManyMisses)
@@ -590,7 +592,7 @@ class Read:
     def _change_token(self) -> None:
         """A request that failed may still arrive, and grant the old token after an invalidation."""
         self._stop_asking()
-        self.token = new_claim_token() if self.request.purpose == "claim" else new_token()
+        self.token = token_for(self.request)
 
     def _stop_asking(self) -> None:
         self.reader.leases.asking.pop(self.token, None)

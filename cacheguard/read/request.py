@@ -59,6 +59,10 @@ class Load:
     ) -> None:
         self.function, self.args, self.kwargs = function, args, kwargs
 
+    def run(self, read: Any, lease: Any) -> Awaitable[tuple[object, bool]]:
+        """Have the read `call` it, within the policy's limits. A batch does so once for all its keys."""
+        return read.call_source(lease)
+
     def call(self, io: IO, request: "Request") -> Awaitable[Any]:
         return io.result(self.function(*self.args, **self.kwargs))
 

@@ -9,10 +9,10 @@ from time import monotonic
 from cacheguard.config.policy import LEASE_SECONDS
 from cacheguard.errors import Unavailable
 from cacheguard.read import transactions
-from cacheguard.read.encoding import copy_exception
 from cacheguard.read.flights import Caller, Flight, FlightResult, Flights
 from cacheguard.read.leases import Leases, holding
 from cacheguard.read.request import CLAIM_PATIENCE
+from cacheguard.runtime.exceptions import copy_exception
 from cacheguard.runtime.io import IO, Event
 from cacheguard.stores.base import Store
 from cacheguard.stores.entry import CLAIM, UNCACHEABLE, Found

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from cacheguard.config.policy import LEASE_SECONDS
 from cacheguard.errors import StoreDown
+from cacheguard.read.batch import Batch
 from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.runtime.process import PerProcess, new_token
 from cacheguard.runtime.threads import Ticker, log
@@ -18,7 +19,7 @@ _RENEW_AFTER = 0.5
 class Renewable(Protocol):
     renewed_at: float
 
-    async def renew(self) -> bool:
+    async def renew(self, io: IO) -> bool:
         """False once there is nothing more to do."""
 
 
@@ -47,16 +48,15 @@ class Watchdog(PerProcess):
         self._ticker.stop()
 
     def _tick(self) -> None:
-        for held in self.kept.copy():
-            if monotonic() - held.renewed_at >= _RENEW_AFTER:
-                held.renewed_at = monotonic()
-                try:
-                    if not run(held.renew()):
-                        self.kept.discard(held)
-                except StoreDown:
-                    pass
-                except Exception:  # one lease's trouble must not cost the others their renewal
-                    log.exception("A lease could not be kept or released.")
+        now, batch = monotonic(), Batch(SYNC)
+        due = [held for held in self.kept.copy() if now - held.renewed_at >= _RENEW_AFTER]
+        for held in due:
+            held.renewed_at = now
+        for held, kept in zip(due, run(batch.run([held.renew(batch) for held in due])), strict=True):
+            if not kept:
+                self.kept.discard(held)
+            elif isinstance(kept, Exception) and not isinstance(kept, StoreDown):
+                log.error("A lease could not be kept or released.", exc_info=kept)
 
 
 class FleetSlot:
@@ -70,10 +70,10 @@ class FleetSlot:
     async def take(self, io: IO) -> bool:
         return not await self._store.admit(io, self._key, self._token, self._limit, self._ms)
 
-    async def renew(self) -> bool:
-        kept = await self.take(SYNC)
+    async def renew(self, io: IO) -> bool:
+        kept = await self.take(io)
         if self._left:  # it was given up while the renewal was on its way
-            await self.leave(SYNC)
+            await self.leave(io)
         return kept
 
     async def leave(self, io: IO) -> None:

@@ -1,12 +1,15 @@
 """`get_or_load_many`: one load for all the keys that are missing."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 from cacheguard.config.policy import Policy
-from cacheguard.read.batch import MAX_KEYS, Batch, Loaded
+from cacheguard.read.batch import MAX_KEYS, Batch
 from cacheguard.read.engine import Engine
+from cacheguard.read.leases import Lease, enter_load, holding
+from cacheguard.read.path import Read
 from cacheguard.read.request import Load, Request, Source
+from cacheguard.runtime.exceptions import rebuild
 from cacheguard.runtime.io import IO
 
 AUDIENCE = " many"  # ends that of a batch, since a local copy of `LeftOut` must not reach a single read
@@ -19,26 +22,45 @@ class LeftOut(LookupError):
 class _Part(Load):
     """One key's part in the load of a batch."""
 
-    def __init__(self, function: Callable[..., object], name: Any, single: Load) -> None:
-        super().__init__(function, single.args, single.kwargs)  # a fallback takes the arguments of the single call
-        self._names = [name]
+    group: object = None
 
-    def take_along(self, others: Sequence["_Part"]) -> None:
-        self._names[1:] = [other._names[0] for other in others]
+    def __init__(self, function: Callable[..., object], name: Any, single: Load, batch: Batch) -> None:
+        super().__init__(function, single.args, single.kwargs)  # a fallback takes the arguments of the single call
+        self._name, self._batch = name, batch
+
+    def run(self, read: Read, lease: Lease) -> Awaitable[tuple[object, bool]]:
+        self._read, self._lease, source = read, lease, read.request.source
+        self.group = source.limit_group if source.policy.has_limits else None
+        return self._batch.load(self)
+
+    async def load_with(self, others: Sequence["_Part"], io: IO) -> list[tuple[object, bool]]:
+        """It counts once against the limits, as this key's load."""
+        self._parts, self._read.io = [self, *others], io
+        try:
+            found, raised = await self._read.call_source(self._lease)
+        finally:
+            self._read.io = self._batch
+        if raised:  # "not found" cannot hold for all the keys, and nothing says for which
+            raise cast(Exception, found)
+        by_text = {str(name): value for name, value in cast(Any, found).items()}  # `in_bulk` turns "5" into 5
+        return [part._answer(cast(Any, found), by_text) for part in self._parts]
 
     async def call(self, io: IO, request: Request) -> Mapping[Any, Any]:
-        found = await io.result(self.function(list(self._names)))
+        outer = enter_load(*(part._lease for part in self._parts[1:]))  # each key is made from all that it reads
+        try:
+            found = await io.result(self.function([part._name for part in self._parts]))
+        finally:
+            holding.reset(outer)
         if not isinstance(found, Mapping):
             raise TypeError(f"The load of a batch must return a dict by key, not {type(found).__name__}.")
         return found
 
-    def own_part(self, loaded: Any, request: Request) -> Loaded:
-        found, raised = loaded
-        if raised:
-            return loaded
-        if self._names[0] in found:
-            return found[self._names[0]], False
-        return (request.source.policy.missing or [LeftOut])[0](), True
+    def _answer(self, found: Mapping[Any, Any], by_text: Mapping[str, Any]) -> tuple[object, bool]:
+        if self._name in found:
+            return found[self._name], False
+        if type(self._name) is str and self._name in by_text:
+            return by_text[self._name], False
+        return rebuild((*self._read.request.source.policy.missing, LeftOut)[0], (), {}), True
 
     def not_found(self, source: Source) -> object:
         return None
@@ -47,7 +69,7 @@ class _Part(Load):
         """What is stale is refreshed with the rest, in one load, and not in the background key by key."""
 
 
-def listed(keys: Iterable[Any], load: object) -> Iterable[Any]:
+def _listed(keys: Iterable[Any], load: object) -> Iterable[Any]:
     if isinstance(keys, str | bytes):
         raise TypeError("Give a list of keys, not one key.")
     if not callable(load):
@@ -64,7 +86,7 @@ async def read_many(
     named = (kind for rule in engine.policies.keys if rule.policy for kind in rule.policy.missing)
     missing: tuple[type[Exception], ...] = (LeftOut, *policy.missing, *engine.host.missing, *named)
     found, requests = {}, {}
-    for name in listed(keys, load):
+    for name in _listed(keys, load):
         try:
             found[name] = value = look(name)
         except missing:
@@ -75,7 +97,7 @@ async def read_many(
         batch, sources = Batch(io), {id(each.source): each.source for each in requests.values()}
         sources = {key: each._replace(missing=(*each.missing, LeftOut)) for key, each in sources.items()}
         reads = [
-            engine.read(batch, each._replace(load=_Part(load, name, each.load), source=sources[id(each.source)]))
+            engine.read(batch, each._replace(load=_Part(load, name, each.load, batch), source=sources[id(each.source)]))
             for name, each in requests.items()
         ]
         for name, result in zip(requests, await batch.run(reads), strict=True):

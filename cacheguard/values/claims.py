@@ -1,11 +1,13 @@
 """Code that gets, computes and sets: the `get` that misses claims the lease, and the `set` stores under it."""
 
+import math
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
-from cacheguard.read.batch import Batch
+from cacheguard.read.batch import MAX_KEYS, Batch
 from cacheguard.read.encoding import encode
 from cacheguard.read.engine import Engine
 from cacheguard.read.leases import Lease, enter_load
@@ -31,7 +33,18 @@ class _ComputedByCaller(Load):
     may_be_unshared = True  # the `set` may never come
 
 
-_BY_CALLER, _BY_FRAMEWORK = _ComputedByCaller(list), _ComputedByCaller(list)
+class _ByFramework(_ComputedByCaller):
+    def is_missing(self, value: Any) -> bool:
+        return False  # it stores None only where the site has asked for that
+
+
+_BY_CALLER, _BY_FRAMEWORK = _ComputedByCaller(list), _ByFramework(list)
+
+
+def _let_go(results: Iterable[Any]) -> None:
+    for result in results:
+        if type(result) is Result and type(result.value) is Unloaded:
+            result.value.read.clean_up()
 
 
 class _Claim:
@@ -51,7 +64,20 @@ class _Claim:
         if self.watcher:  # the lease is its holder's to end
             self.watcher.ended = True
         elif self.lease.claimed:
-            await self.read.reader.leases.end(io, self.lease, how, ms=1000)
+            # Where a `set` is sure to come, its absence is a failure, which says little of the next load.
+            is_brief = how == "cool" or self.read.request.patience == math.inf
+            await self.read.reader.leases.end(io, self.lease, how, ms=1000 if is_brief else None)
+
+
+async def _together(io: IO, steps: Sequence[Callable[[IO], Coroutine[Any, Any, object]]]) -> None:
+    if len(steps) == 1 or io.is_batch:
+        for step in steps:
+            await step(io)
+    elif steps:
+        batch = Batch(io)
+        for result in await batch.run([step(batch) for step in steps]):
+            if isinstance(result, Exception):
+                raise result
 
 
 class OpenClaims:
@@ -66,11 +92,12 @@ class OpenClaims:
             run(self.end_some(SYNC, list(self.by_key)))
 
     async def end_some(self, io: IO, keys: Sequence[str]) -> None:
-        for claim in map(self.by_key.pop, keys):
+        claims = list(map(self.by_key.pop, keys))
+        unset = [claim for claim in claims if claim.value is MISS]
+        await _together(io, [partial(claim.end, how="cool" if claim.read.old else "uncacheable") for claim in unset])
+        for claim in claims:
             if claim.value is not MISS:
                 await claim.store(io, claim.value)
-            else:
-                await claim.end(io, "cool" if claim.read.old else "uncacheable")
 
 
 class Claims:
@@ -119,24 +146,32 @@ class Claims:
     async def get(self, io: IO, request: Request) -> Any:
         """MISS if the caller is to compute it."""
         found = self._look(request)
-        return await self._take(io, request, await self._engine.read(io, found)) if type(found) is Request else found
+        if type(found) is not Request:
+            return found
+        return (await self._take(io, [request], [await self._engine.read(io, found)]))[0]
 
     async def get_many(self, io: IO, requests: Sequence[Request]) -> list[Any]:
         """It waits for another's claims only if it has got none itself, so two callers never wait for each other."""
+        if len(requests) > MAX_KEYS:
+            raise ValueError(f"get_many takes {MAX_KEYS:,} keys that KEYS names at most, not {len(requests):,}.")
         batch, found = Batch(io), list(map(self._look, requests))
         places = [place for place, each in enumerate(found) if type(each) is Request]
-        results = await batch.run([self._engine.read(batch, found[place]) for place in places])
-        for place, result in zip(places, results, strict=True):
-            found[place] = result if isinstance(result, Exception) else await self._take(io, requests[place], result)
-        for failure in (result for result in results if isinstance(result, Exception)):
-            raise failure  # only now, so that the others' claims end with the request
+        try:
+            results: list[Any] = await batch.run([self._engine.read(batch, found[place]) for place in places])
+            for failure in (result for result in results if isinstance(result, Exception)):
+                raise failure
+        except BaseException:
+            _let_go(batch.results)
+            raise
+        for place, value in zip(places, await self._take(io, [requests[n] for n in places], results), strict=True):
+            found[place] = value
         return found
 
     async def set_many(self, io: IO, items: Sequence[tuple[str, Request, object]]) -> None:
-        batch = Batch(io)
-        for result in await batch.run([self.set(batch, *item) for item in items]):
-            if isinstance(result, Exception):
-                raise result
+        await _together(
+            io, [partial(self._set, key=key, request=request, value=value) for key, request, value in items]
+        )
+        await self._store_pointers(io)
 
     def _look(self, request: Request) -> Any:
         """The value, MISS, or else the Request that asks the store."""
@@ -152,35 +187,55 @@ class Claims:
             return MISS
         return request._replace(patience=0) if earlier else request
 
-    async def _take(self, io: IO, request: Request, result: Result) -> Any:
-        claims, full = self._current(), request.key
-        if type(miss := result.value) is not Unloaded:
-            return MISS if result.raises else result.value
+    async def _take(self, io: IO, requests: Sequence[Request], results: Sequence[Result]) -> list[Any]:
+        """Each one's value, or MISS. Each miss becomes an open claim."""
+        pairs = zip(requests, results, strict=True)
+        misses = [(request, result.value) for request, result in pairs if type(result.value) is Unloaded]
         try:
-            lease = miss.lease
-            await self.forget(io, [full])
-            if len(claims.by_key) >= _MAX_CLAIMS:
-                await claims.end_some(io, [next(iter(claims.by_key))])
-            claims.by_key[full] = claim = _Claim(miss)
-            if lease.flight:
-                lease.claimed, lease.renders = True, request.load is _BY_FRAMEWORK
-                enter_load(lease)
-                if not io.is_async:  # a claim can outlive its thread, whose id is then given to another
-                    lease.leave_thread()
-            elif lease.token:
-                claim.watcher = watcher = Lease(lease.store, request, None)
-                watcher.claimed = True
-                enter_load(watcher)
-            return MISS
+            if misses:
+                claims = self._current()
+                await self.forget(io, [request.key for request, _ in misses])
+                if (over := len(claims.by_key) + len(misses) - _MAX_CLAIMS) > 0:
+                    await claims.end_some(io, list(claims.by_key)[:over])
+                enter_load(*filter(None, (self._open(io, claims, request, miss) for request, miss in misses)))
         except BaseException:
-            miss.read.clean_up()
+            _let_go(results)
             raise
+        return [MISS if type(result.value) is Unloaded or result.raises else result.value for result in results]
+
+    def _open(self, io: IO, claims: OpenClaims, request: Request, miss: Unloaded) -> Lease | None:
+        """Returns the lease that is to note what the caller reads."""
+        lease = miss.lease
+        claims.by_key[request.key] = claim = _Claim(miss)
+        if lease.flight:
+            lease.claimed, lease.renders = True, isinstance(request.load, _ByFramework)
+            if not io.is_async:  # a claim can outlive its thread, whose id is then given to another
+                lease.leave_thread()
+            return lease
+        if lease.token:
+            claim.watcher = Lease(lease.store, request, None)
+            claim.watcher.claimed = True
+        return claim.watcher
 
     def is_claimed_while_absent(self, full: str) -> bool:
         claim = self._current().by_key.get(full)
         return bool(claim and claim.lease.claimed and not claim.read.old)
 
+    def is_open(self, full: str) -> bool:
+        return full in self._current().by_key
+
     async def set(self, io: IO, key: str, request: Request, value: object) -> bool:
+        stored = await self._set(io, key, request, value)
+        if not key.startswith(self._rules.pointers):
+            await self._store_pointers(io)
+        return stored
+
+    async def _store_pointers(self, io: IO) -> None:
+        claims = self._current()
+        if pointers := [full for full, each in claims.by_key.items() if each.value is not MISS]:
+            await claims.end_some(io, pointers)
+
+    async def _set(self, io: IO, key: str, request: Request, value: object) -> bool:
         claims, counts = self._current(), request.source.counts
         claim = claims.by_key.get(request.key)
         if not claim or claim.lease.ended or monotonic() > claim.lease.ends + LINGER_MS / 1000:  # no `get` led to this
@@ -195,15 +250,13 @@ class Claims:
                 claim.value = encode(request.source, value)[1]
                 return True
             stored = await claims.by_key.pop(request.key).store(io, value)
-        await claims.end_some(io, [full for full, each in claims.by_key.items() if each.value is not MISS])
         return stored
 
     async def forget(self, io: IO, keys: Iterable[str]) -> None:
         """The caller has written these keys itself, so its next `set` does not rest on an earlier `get`."""
         claims = self._current().by_key
-        for key in keys if claims else ():
-            if claim := claims.pop(key, None):
-                await claim.end(io, "release")
+        if claims and (ending := [claims.pop(key) for key in list(keys) if key in claims]):
+            await _together(io, [partial(claim.end, how="release") for claim in ending])
 
     def open_keys(self) -> list[str]:
         return list(self._current().by_key)

@@ -104,7 +104,7 @@ class _Writer:
         etcd.ask(lambda client: client.put(self._revision, ""))
         self.renewed_at = monotonic() + UPDATE_LAPSE / 6
 
-    async def renew(self) -> bool:
+    async def renew(self, io: IO) -> bool:
         with contextlib.suppress(Exception):
             self._etcd.ask(lambda client: self._lease_at(client).refresh())
         self.renewed_at += UPDATE_LAPSE / 6

@@ -4,22 +4,26 @@ Most keys hold plain values, and go straight to the store. A key that KEYS names
 `key` is the caller's own, which KEYS is matched against; `full` is its name in the store.
 """
 
+import contextlib
+import math
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from redis.exceptions import RedisError
 
+from cacheguard.errors import StoreDown
 from cacheguard.read.engine import Engine
 from cacheguard.read.request import MISS, VERBATIM, Load, Result
 from cacheguard.read.resolver import FROM_POLICY
 from cacheguard.read.transactions import joined
 from cacheguard.runtime.io import IO
 from cacheguard.stores.entry import REDIRECT
-from cacheguard.stores.keys import glob_regex
+from cacheguard.stores.keys import OURS, digest, glob_regex
 from cacheguard.values.batches import AUDIENCE, read_many
 from cacheguard.values.claims import Claims, KeyRules, OpenClaims
 
 T = TypeVar("T")
+_ENDED = f"{OURS}ended:"
 
 
 class KeyValues:
@@ -45,9 +49,10 @@ class KeyValues:
         default_ttl: float | None,
     ) -> Coroutine[Any, Any, dict[Any, Any]]:  # fmt: skip
         engine, policy, single, audience = self._engine, self._engine.policies.default, Load(load), VERBATIM + AUDIENCE
+        drained = set[object]()
 
         def look(key: object) -> object:
-            if (value := self.local(full := full_key(key), audience)) is not MISS:
+            if (value := self.local(full := full_key(key), audience, drained)) is not MISS:
                 return value
             request = engine.request(
                 str(key), full, single, policy, VERBATIM, may_vary=False, ttl=ttl, default_ttl=default_ttl
@@ -70,20 +75,40 @@ class KeyValues:
             return self._forgiven(error, [key], default)
         return default if data is None or data.startswith(REDIRECT) else self._codec.loads(data)
 
-    async def claim(self, io: IO, key: str, full: str, name: str) -> Any:
-        """The `get` of a framework that caches a function's result. MISS if it is to call the function, and `fill`."""
+    async def claim(self, io: IO, key: str, full: str, name: str, is_in_request: bool) -> Any:
+        """The `get` of a framework that caches a function's result. MISS if it is to call the function, and `fill`.
+
+        A request's claims end with it, even if the function fails. So there callers wait for as long as a load takes.
+        """
         if request := self._claims.request(key, full, name=name):
-            return await self._claims.get(io, request)
+            return await self._claims.get(io, request._replace(patience=math.inf) if is_in_request else request)
         return await self.get(io, key, full, MISS)
 
-    def was_found(self, full: str) -> bool:
-        """By the last `claim`."""
-        return self._engine.host.caches and full not in self._claims.open_keys()
-
     async def fill(self, io: IO, key: str, full: str, name: str, value: object, ttl: float | None) -> bool:
-        if (ttl is None or ttl > 0) and (request := self._claims.request(key, full, ttl, name=name)):
+        if (ttl is not None and ttl <= 0) or not (request := self._claims.request(key, full, ttl, name=name)):
+            return await self.set(io, key, full, value, ttl, None)
+        if self._claims.is_open(full):
             return await self._claims.set(io, key, request, value)
-        return await self.set(io, key, full, value, ttl, None)
+        # It has computed the value without a miss, as when it is forced to. So no lease tells of an `end` meanwhile.
+        if not await self._has_ended_lately(io, full):
+            if await self._claims.set(io, key, request, value) and not await self._has_ended_lately(io, full):
+                return True
+        await self._engine.writer.invalidate(io, [full])
+        return False
+
+    async def end(self, io: IO, full: str, others: Sequence[str]) -> None:
+        """A framework's delete of what it has cached. Unlike a plain one, it never fails."""
+        with contextlib.suppress(StoreDown):
+            await self.store.remember(
+                io, _ENDED + digest(full), b"1", int(self._engine.policies.default.load_timeout * 1000)
+            )
+        await self._engine.writer.invalidate(io, [full, *others])
+
+    async def _has_ended_lately(self, io: IO, full: str) -> bool:
+        try:
+            return any(await self.store.recall(io, [_ENDED + digest(full)]))
+        except StoreDown:
+            return True
 
     async def has(self, io: IO, key: str, full: str) -> bool:
         if request := self._claims.request(key, full):

@@ -554,10 +554,10 @@ def test_what_middleware_works_out_from_the_user_keeps_public_pages_apart(route,
 
 
 def test_middleware_that_reads_the_asgi_scope(route):
-    django_urls.hooks.append(lambda request: kept.append(dict(request.scope["headers"])[b"x-shop"]))
+    django_urls.hooks.append(lambda request: kept.append(dict(request.scope["headers"])[b"shop"]))
     route("page", cached_view(lambda request: HttpResponse(kept[-1])))
     kept = []
-    responses = [asyncio.run(AsyncClient().get("/page", headers={"X-Shop": shop})) for shop in "aba"]
+    responses = [asyncio.run(AsyncClient().get("/page", headers={"Shop": shop})) for shop in "aba"]
     assert [r.content for r in responses] == [b"a", b"b", b"a"] and responses[2]["Cache-Status"] == HIT
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import itertools
+import time
 
 import flask
 import flask_caching
@@ -11,7 +12,7 @@ from cachelib.serializers import RedisSerializer
 
 from cacheguard import ConfigurationError, testing
 from cacheguard_flask import CacheGuard, cached_view, dashboard_blueprint
-from tests.helpers import Source, counted, healthy, make_local, results, start
+from tests.helpers import Source, counted, healthy, make_local, results, start, waiting
 from tests.servers import ClusterSet, Redis, SentinelSet, until
 
 OURS = "cacheguard_flask.GuardedCache"
@@ -126,6 +127,51 @@ def test_delete_memoized_beats_a_running_load(make_cache, arguments):
     source.value = "new"
     source.release()
     assert (slow.result(5), price(1)) == ("old", "new")
+
+
+@pytest.mark.parametrize("why", ["None", "forced_update", "is_stale"])
+def test_delete_memoized_beats_a_load_that_no_miss_led_to(make_cache, why):
+    cache, source, is_on = make_cache(), Source("old", held=True), []
+    options = {} if why == "None" else {why: lambda *args: bool(is_on)}
+    price = price_from(cache, lambda: source() if is_on or source.calls else None if why == "None" else 1, **options)
+    price(1), is_on.append(True)
+    slow = start(price, 1)
+    source.entered.wait()
+    cache.delete_memoized(price, 1), is_on.clear()
+    source.value = "new"
+    source.release()
+    assert (slow.result(5), price(1)) == ("old", "new")
+
+
+@pytest.mark.slow
+def test_in_a_request_callers_wait_out_a_slow_load_but_not_a_failed_one(make_cache):
+    cache, source = make_cache(), Source(held=True)
+    read = three_kinds(cache, source)["cached"]
+    crowd = [start(read) for _ in range(5)]
+    time.sleep(2.5)
+    source.release()
+    assert (results(crowd), source.calls) == (["v1"] * 5, 1)
+    cache.clear()
+    with pytest.raises(ZeroDivisionError):
+        three_kinds(cache, lambda: 1 / 0)["cached"]()
+    assert start(read).result(1) == "v1"
+
+
+@pytest.mark.slow
+def test_a_failure_does_not_leave_the_next_crowd_unprotected(make_cache):
+    cache, source = make_cache(), Source(held=True)
+    with pytest.raises(ZeroDivisionError):
+        three_kinds(cache, lambda: 1 / 0)["cached"]()
+    time.sleep(1.1)
+    crowd = [start(three_kinds(cache, source)["cached"]) for _ in range(5)]
+    waiting(cache.cache.guard, 4)
+    source.release()
+    assert (results(crowd), source.calls) == (["v1"] * 5, 1)
+
+
+def test_cache_none_on_a_key_that_is_made_plain(make_cache):
+    (app := flask.Flask("shop")).config["CACHEGUARD_KEYS"] = {"plain": None}
+    assert make_cache(app=app).cached(key_prefix="plain", cache_none=True)(lambda: "real")() == "real"
 
 
 def test_a_function_ends_with_one_that_it_called(make_cache):

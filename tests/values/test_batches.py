@@ -5,6 +5,7 @@ import collections
 import threading
 
 import pytest
+from django.utils import translation
 
 from cacheguard import Unavailable, testing
 from cacheguard.stores.redis.client.connection import Connection
@@ -254,3 +255,73 @@ def test_during_an_outage(make_guard):
         server.kill()
         until(lambda: guard.get_or_load("other", Source()) and not healthy(guard))
         assert [len(guard.get_or_load_many(keys(50), load)) for _ in range(2)] == [50, 50] and len(load.calls) == 1
+
+
+@pytest.mark.slow
+def test_every_key_of_a_large_batch_ends_with_what_its_load_read(guard):
+    def read():
+        return guard.get_or_load_many(keys(1200), lambda keys: dict.fromkeys(keys, guard.get_or_load("rate", rate)))
+
+    rate = iter("12").__next__
+    read(), guard.invalidate("rate")
+    assert set(read().values()) == {"2"}
+
+
+def test_a_key_that_is_left_out_for_one_language(configure):
+    guard = configure().guard
+    for _ in range(8):
+        assert guard.get_or_load_many(["a", "gone"], lambda keys: {"a": translation.gettext("May")}) == {"a": "May"}
+
+
+def test_not_found_from_the_load_is_a_failure_and_any_class_can_stand_for_a_key_left_out(guard):
+    class Gone(Exception):
+        def __init__(self, pk):
+            super().__init__(pk)
+
+    def fail(keys):
+        raise Gone(1)
+
+    with pytest.raises(Gone):
+        guard.get_or_load_many(["a", "b"], fail, missing=Gone)
+    assert guard.get_or_load_many(["a", "b"], Loader(absent=["b"]), missing=Gone) == {"a": "v a"}
+
+
+def test_each_rules_limits_apply(make_guard):
+    guard = make_guard(keys={"rated:*": {"rate": "1/minute"}})
+    guard.get_or_load_many(["a", "rated:1"], Loader())
+    with pytest.raises(Unavailable):
+        guard.get_or_load_many(["b", "rated:2"], Loader())
+
+
+@pytest.mark.slow
+def test_batches_keep_to_the_cap_of_an_outage(make_guard):
+    with Redis() as server:
+        guard, load = make_guard(server.url, outage_loads=2), Loader(held=True)
+        server.kill()
+        until(lambda: guard.get_or_load("other", Source()) and not healthy(guard))
+        crowd = [start(guard.get_or_load_many, [f"{n}a", f"{n}b"], load) for n in range(6)]
+        until(lambda: guard.engine.outage.cap.queued == 4)
+        assert len(load.calls) == 2
+        load.source.release(), results(crowd)
+
+
+def test_a_cancelled_get_many_lets_go_of_its_claims(configure, server, monkeypatch):
+    def exchange(self, io, commands, timeout):
+        if threading.current_thread() is here and any("~cg:tag" in str(command) for command in commands):
+            raise asyncio.CancelledError  # the other key has its lease by now
+        return original(self, io, commands, timeout)
+
+    cache, original, here = (
+        configure(KEYS={"k": 60, "tagged": {"tags": "t"}}),
+        Connection.exchange,
+        threading.current_thread(),
+    )
+    monkeypatch.setattr(Connection, "exchange", exchange)
+    with pytest.raises(asyncio.CancelledError):
+        asyncio.run(cache.aget_many(["k", "tagged"]))
+    until(lambda: not server.client.keys("~cg:l*"), timeout=3)
+
+
+def test_ids_as_text_find_the_rows_of_a_load_that_gives_numbers(guard):
+    price = guard.cached(key="price:{pk}")(lambda pk: None)
+    assert price.many(["5", "6"], lambda pks: {5: "tea"}) == {"5": "tea"} and price(5) == "tea"

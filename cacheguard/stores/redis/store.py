@@ -327,7 +327,7 @@ class RedisStore(Store):
             self.router.forget(watched_key(key))
 
     async def _prepare(self, io: IO, keys: Sequence[str], timeout: float | None) -> None:
-        await self.router.discover(io, timeout)
+        await self.router.discover(io)
         if self.backlog.active:
             await self.backlog.send_before(io, keys, timeout)
 

@@ -23,6 +23,7 @@ from cacheguard.stores.watch import Events
 
 BATCH = 500
 SETTLING = 7.0  # seconds in which every process finds a new primary: longer than a node's check of its name
+_DISCOVERY = 4 * GUARDED_TIMEOUT  # it takes several exchanges, on a machine that is busy starting its workers
 _PROXY_ROUTES = 1024  # keys that are tried to find every server behind a proxy
 
 Work = Sequence[tuple[str, Sequence[Command]]]  # each key with its commands
@@ -191,8 +192,8 @@ class Router(PerProcess):
             if node.tracker.tracks:
                 node.tracker.forget(keys)
 
-    async def discover(self, io: IO, timeout: float | None = None) -> None:
-        """Find the servers, if that is still to do. A call without a timeout has no fallback, so it waits longer."""
+    async def discover(self, io: IO) -> None:
+        """Find the servers, if that is still to do."""
         check_fork()
         if not self.undiscovered:
             return
@@ -207,7 +208,7 @@ class Router(PerProcess):
                     discovery.fire()
 
             spawn("discovery", discover)
-        if self._discovery and not await io.wait(self._discovery, timeout or 4 * GUARDED_TIMEOUT):
+        if self._discovery and not await io.wait(self._discovery, _DISCOVERY):
             self._discovery.fire()  # only the first callers wait for a sentinel that hangs
         self.undiscovered = False
 
