@@ -13,6 +13,7 @@ from cacheguard.runtime.exceptions import rebuild
 from cacheguard.runtime.io import IO
 
 AUDIENCE = " many"  # ends that of a batch, since a local copy of `LeftOut` must not reach a single read
+_MAX_LINKS = 50_000  # its keys, times the entries that its load has read
 
 
 class LeftOut(LookupError):
@@ -42,6 +43,9 @@ class _Part(Load):
             self._read.io = self._batch
         if raised:  # "not found" cannot hold for all the keys, and nothing says for which
             raise cast(Exception, found)
+        if len(self._parts) * len(self._lease.dependencies().entries if self._lease.made_from else ()) > _MAX_LINKS:
+            for part in self._parts:  # each would have to list all those entries, so none is stored
+                part._lease.dependencies().until = 0.0
         by_text = {str(name): value for name, value in cast(Any, found).items()}  # `in_bulk` turns "5" into 5
         return [part._answer(cast(Any, found), by_text) for part in self._parts]
 

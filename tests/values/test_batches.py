@@ -325,3 +325,14 @@ def test_a_cancelled_get_many_lets_go_of_its_claims(configure, server, monkeypat
 def test_ids_as_text_find_the_rows_of_a_load_that_gives_numbers(guard):
     price = guard.cached(key="price:{pk}")(lambda pk: None)
     assert price.many(["5", "6"], lambda pks: {5: "tea"}) == {"5": "tea"} and price(5) == "tea"
+
+
+@pytest.mark.slow
+def test_a_large_batch_over_a_large_batch_is_given_but_not_stored(guard):
+    def outer(names):
+        guard.get_or_load_many([f"inner {name}" for name in names], inner)
+        return load(names)
+
+    inner, load = Loader(), Loader()
+    assert [len(guard.get_or_load_many(keys(300), outer)) for _ in range(2)] == [300, 300]
+    assert (len(load.calls), len(inner.calls)) == (2, 1)
