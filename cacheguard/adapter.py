@@ -41,7 +41,7 @@ from cacheguard.rows.models import Field, Model, ModelRules
 from cacheguard.rows.settings import Settings
 from cacheguard.rows.sharing import SharedQueries
 from cacheguard.rows.statements import Kind, Statement, classify, table_name
-from cacheguard.runtime.code import MONITORS
+from cacheguard.runtime.code import MONITORS, by_identity
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import ASYNC, IO, SYNC, run
 from cacheguard.site import SETTINGS, Site, commands, follower_of
@@ -58,10 +58,10 @@ __all__ = [
     "MISS", "MONITORS", "Model", "ModelRules", "OpenClaims", "Page", "PolicyFields", "PolicySpec", "Recorder",
     "Rendered", "Result", "Routes", "SETTINGS", "SYNC", "Seconds", "SentinelService", "Server", "Servers", "Settings",
     "SharedQueries", "Site", "StandIns", "Statement", "Topology", "Transaction", "VERBATIM", "Visit", "WebHost",
-    "beneath_checks", "classify", "commands", "describe", "digest", "escape_glob", "fingerprint", "follower_of",
-    "from_database", "from_url", "hands_result_on", "holding", "ignore", "inside", "is_bare", "is_harmless",
-    "jinja_extension", "keeps_parameter", "key_text", "layers_of", "names_a_user", "note_context", "note_unshared",
-    "only_watches", "own_dict", "passes_arguments_on", "refusal_headers", "refusal_page", "refusal_text", "rendering",
-    "replacing", "reraise_interruption", "run", "running_loads", "settings", "swap_class", "table_name", "uncached",
-    "view_identity", "watching",
+    "beneath_checks", "by_identity", "classify", "commands", "describe", "digest", "escape_glob", "fingerprint",
+    "follower_of", "from_database", "from_url", "hands_result_on", "holding", "ignore", "inside", "is_bare",
+    "is_harmless", "jinja_extension", "keeps_parameter", "key_text", "layers_of", "names_a_user", "note_context",
+    "note_unshared", "only_watches", "own_dict", "passes_arguments_on", "refusal_headers", "refusal_page",
+    "refusal_text", "rendering", "replacing", "reraise_interruption", "run", "running_loads", "settings", "swap_class",
+    "table_name", "uncached", "view_identity", "watching",
 ]  # fmt: skip

@@ -42,7 +42,9 @@ def has_checks(cls: Any) -> bool:
     """Whether more than its handler runs for a GET."""
     has_dispatch = any(inspect.unwrap(each) is not View.dispatch or inside(each) for each in _dispatches(cls))
     return (
-        has_dispatch or cls.setup is not View.setup or any(inside(getattr(cls, name, None)) for name in ("get", "head"))
+        has_dispatch
+        or getattr(cls, "setup", View.setup) is not View.setup
+        or any(inside(getattr(cls, name, None)) for name in ("get", "head"))
     )
 
 

@@ -1,6 +1,5 @@
 """Caches the views that VIEWS names, turns refusals into 503 and 429, and tells budgets who is asking."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +7,7 @@ from asgiref.sync import iscoroutinefunction, markcoroutinefunction
 from django.conf import settings
 
 from cacheguard import Unavailable
-from cacheguard.adapter import refusal_page
+from cacheguard.adapter import by_identity, refusal_page
 
 from . import private
 from .class_views import policy_of
@@ -26,7 +25,7 @@ class CacheGuardMiddleware:
         self._is_async = iscoroutinefunction(get_response)
         if self._is_async:
             markcoroutinefunction(self)
-        self._around_transaction = functools.lru_cache(4096)(self._wrap)
+        self._around_transaction = by_identity(self._wrap)
         self._make_atomic = private.intercept_views(get_response, self._cached)
 
     def _cached(self, view: Any) -> Any:

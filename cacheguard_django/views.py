@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
 
 from asgiref.sync import iscoroutinefunction
@@ -18,6 +18,7 @@ from cacheguard.adapter import (
     PolicyFields,
     PolicySpec,
     beneath_checks,
+    by_identity,
     inside,
     is_bare,
     run,
@@ -194,13 +195,9 @@ def _on_routed(match: Any) -> None:
             routes.note_none(whole.path)
 
 
+@by_identity
 def _route(view: Any) -> tuple[Declaration | None, bool]:
     """Its policy, and whether nothing but Django's own code would run outside a cache on it."""
-    return _judge_route(view) if isinstance(view, Hashable) else _judge_route.__wrapped__(view)
-
-
-@functools.lru_cache(4096)
-def _judge_route(view: Any) -> tuple[Declaration | None, bool]:
     cls = getattr(view, "view_class", None) or getattr(view, "cls", None)
     return policy_of(view), not cls and not has_ninjas_checks(view) and is_bare(view)
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from flask import request_started
 
-from cacheguard.adapter import EarlyReads, Listener, StandIns, is_bare
+from cacheguard.adapter import EarlyReads, Listener, StandIns, by_identity, is_bare
 
 from . import private
 
@@ -62,6 +62,6 @@ def runs_code_before_view(context: Any) -> bool:
     return has_hooks or request_started.has_receivers_for(app) or not _is_bare(view)
 
 
-@functools.lru_cache(4096)
+@by_identity
 def _is_bare(view: Any) -> bool:
     return not hasattr(view, "view_class") and is_bare(view)

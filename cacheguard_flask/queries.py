@@ -9,14 +9,14 @@ from typing import Any
 from flask import Flask, after_this_request
 
 from cacheguard import Guard
-from cacheguard.adapter import CachedView, Declaration, SharedQueries, layers_of
+from cacheguard.adapter import CachedView, Declaration, SharedQueries, by_identity, layers_of
 
 from . import private
 
 _QUERIES = "cacheguard_queries"  # on the request's context
 
 
-@functools.lru_cache(4096)
+@by_identity
 def declaration_of(view: Any) -> Declaration | None:
     """What @cached_view was given, if it is on this view or on its class's `get`."""
     handler = getattr(getattr(view, "view_class", None), "get", None)

@@ -19,6 +19,7 @@ from cacheguard.adapter import (
     Routes,
     Site,
     beneath_checks,
+    by_identity,
     hands_result_on,
     inside,
     is_harmless,
@@ -66,6 +67,8 @@ def _wrap(view: Any, declaration: Declaration | None = None) -> Any:
         return copy
     identity, within = view_identity(view) if declaration else "", inside(view)
 
+    way_from = by_identity(lambda routed: _way_to(routed, wrapper))
+
     @functools.wraps(view)
     def wrapper(*args: object, **kwargs: object) -> object:
         context = private.request_context()
@@ -73,7 +76,7 @@ def _wrap(view: Any, declaration: Declaration | None = None) -> Any:
         if (cached := current_site().pages.view(endpoint or view.__qualname__, declaration)) is None:
             return app.ensure_sync(view)(*args, **kwargs)
         routed = app.view_functions.get(endpoint or "")
-        way = _DIRECT if routed is wrapper and not hasattr(routed, "view_class") else _way_to(routed, wrapper)
+        way = _DIRECT if routed is wrapper and not hasattr(routed, "view_class") else way_from(routed)
         if way.has_checks_in_class:
             vars(context)[_PENDING] = cached
             return app.ensure_sync(view)(*args, **kwargs)
@@ -111,7 +114,6 @@ class _Way(NamedTuple):
 _DIRECT = _Way(FlaskVisit)
 
 
-@functools.lru_cache(4096)
 def _way_to(routed: Any, cache: Any) -> _Way:
     cls, view = getattr(routed, "view_class", None), cache.__wrapped__
     layers = list(layers_of(routed))
@@ -161,7 +163,7 @@ def _hook_handlers(cls: Any) -> None:
 def intercept(app: Flask, site: Site) -> None:
     """Watch the hooks of each request, cache the views that VIEWS names, and answer refusals."""
     routes = app.extensions[ROUTES] = Routes()
-    named = functools.lru_cache(4096)(_wrap)
+    named = by_identity(_wrap)
 
     @functools.cache
     def check_once() -> None:

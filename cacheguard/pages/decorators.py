@@ -17,12 +17,11 @@ Inside = Literal["", "decorator", "check"]
 
 def layers_of(view: Any) -> Iterator[Any]:
     """A view's decorators from the outside in, and then the view."""
-    for _ in range(100):
-        if view is not None:
-            yield (view := view.__func__ if type(view) is MethodType else view)
-            view = _inner_of(view)
-        else:
-            break
+    for _ in range(100):  # two closures may forward to each other
+        if view is None:
+            return
+        yield (view := view.__func__ if type(view) is MethodType else view)
+        view = _inner_of(view)
 
 
 def _inner_of(layer: Any) -> Any:

@@ -8,7 +8,7 @@ from typing import Any
 
 from cacheguard.pages.decorators import layers_of
 from cacheguard.pages.packages import FRAMEWORKS, HIDE_NOTHING
-from cacheguard.runtime.code import module_of, reachable
+from cacheguard.runtime.code import by_identity, module_of, reachable
 from cacheguard.runtime.flow import attributes_read, attributes_stored, uses_of_user
 from cacheguard.runtime.threads import log
 
@@ -36,7 +36,7 @@ def is_memo(code: CodeType, name: str) -> bool:
     return name in attributes_stored(code) and not has_response
 
 
-@functools.lru_cache(1024)
+@by_identity
 def _needed_by(hook: Any) -> frozenset[str]:
     names = set[str]()
     for function, is_helper in _code_of(hook, _AFTER):
@@ -46,7 +46,7 @@ def _needed_by(hook: Any) -> frozenset[str]:
     return frozenset(names)
 
 
-@functools.lru_cache(1024)
+@by_identity
 def _uses_of_user_by(hook: Any) -> frozenset[str]:
     names = set[str]()
     for function, _ in _code_of(hook, _BEFORE):

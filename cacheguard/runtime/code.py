@@ -5,10 +5,11 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType, FunctionType, MethodType
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from cacheguard.runtime.flow import names_in
 
+T = TypeVar("T")
 # They watch a site, and change nothing that it answers.
 MONITORS = ("sentry_sdk.", "opentelemetry.", "ddtrace.", "newrelic.", "elasticapm.", "google.cloud.sqlcommenter.")
 
@@ -44,3 +45,17 @@ def reachable(
                 if module_of(each).partition(".")[0] not in sys.stdlib_module_names and follows(each):
                     seen.add(each)
                     pending.append((each, its_owners))
+
+
+def by_identity(judge: Callable[[Any], T]) -> Callable[[Any], T]:
+    """Remembers the verdict on each view or hook. `lru_cache` would fail for a callable object that has no hash."""
+    verdicts: dict[int, tuple[object, T]] = {}
+
+    def remembered(subject: object) -> T:
+        if (known := verdicts.get(id(subject))) is None:
+            if len(verdicts) >= 4096:
+                verdicts.clear()
+            known = verdicts[id(subject)] = (subject, judge(subject))
+        return known[1]
+
+    return remembered

@@ -1,5 +1,6 @@
 """One table of cases, against Django and Flask."""
 
+import dataclasses
 import random
 import threading
 import time
@@ -447,3 +448,19 @@ def test_caching_can_be_switched_off(make_site):
         assert site.cache.set("state", 1) and site.cache.get("state") == 1
     with pytest.raises(ConfigurationError, match="Did you mean 'ttl'"):
         site.cached_view(timeout=60)
+
+
+def test_a_view_that_is_an_object_without_a_hash(make_site):
+    @dataclasses.dataclass
+    class View:
+        inner: object
+
+        def __call__(self, *args):
+            return self.inner(*args)
+
+    site = make_site(VIEWS={"named": 60})
+    for name in ("named", "other"):
+        site.route(name, name, lambda r: "page", View)
+    assert [site.get(path)[:2] for path in ("/named", "/other")] == [(200, "page")] * 2 and site.get(
+        "/named"
+    ).cache == HIT
