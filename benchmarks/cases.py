@@ -82,6 +82,7 @@ CASES = [
     Case("flask get", _calls(work.get), FLASK),
     Case("flask set", _calls(work.set_), FLASK),
     Case("flask @cached", _calls(work.decorated), (*FLASK, "dogpile.cache"), hot="sync"),
+    Case("flask memoize, with CACHE_TYPE", _calls(work.decorated, call="memoized"), FLASK, hot="sync"),
     Case("flask @cached async", _calls(work.decorated, call="acached"), (FLASK[0], *CASHEWS), hot="async"),
     Case("core hot get_or_load", _calls(work.hot), CORE, hot="sync"),
     Case("core hot get_or_load, local=False", _calls(work.hot, call="remote_get_or_set"), CORE),

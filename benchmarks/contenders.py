@@ -75,6 +75,12 @@ def _core(url: str) -> SimpleNamespace:
     )
 
 
+def _backend(url: str, kind: str, app: Any) -> Any:
+    from flask_caching import Cache
+
+    return Cache(app, config={"CACHE_TYPE": kind, "CACHE_REDIS_URL": url, "CACHE_DEFAULT_TIMEOUT": TTL})
+
+
 def _flask(url: str) -> SimpleNamespace:
     from flask import Flask
 
@@ -90,6 +96,7 @@ def _flask(url: str) -> SimpleNamespace:
         delete=cache.delete,
         cached=decorate,
         acached=decorate,
+        memoized=_backend(url, "cacheguard_flask.GuardedCache", app).memoize(TTL),
         wsgi=app,
         context=app.app_context,
     )
@@ -97,15 +104,12 @@ def _flask(url: str) -> SimpleNamespace:
 
 def _flask_caching(url: str) -> SimpleNamespace:
     from flask import Flask
-    from flask_caching import Cache
 
-    app = Flask(__name__)
-    cache = Cache(app, config={"CACHE_TYPE": "RedisCache", "CACHE_REDIS_URL": url, "CACHE_DEFAULT_TIMEOUT": TTL})
+    cache = _backend(url, "RedisCache", app := Flask(__name__))
     sites.flask_site(app, cache.cached(TTL))
     decorate = cache.cached(TTL, make_cache_key=lambda pk: f"product:{pk}")
-    return SimpleNamespace(
-        get=cache.get, set=cache.set, delete=cache.delete, cached=decorate, wsgi=app, context=app.app_context
-    )
+    calls = {"get": cache.get, "set": cache.set, "delete": cache.delete, "memoized": cache.memoize(TTL)}
+    return SimpleNamespace(**calls, cached=decorate, wsgi=app, context=app.app_context)
 
 
 def _dogpile(url: str) -> SimpleNamespace:

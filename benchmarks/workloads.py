@@ -51,7 +51,7 @@ def decorated(api: Any, call: str = "cached") -> Steps:
     async def aproduct(pk: int) -> Any:
         return load()
 
-    return itertools.repeat((getattr(api, call)(product if call == "cached" else aproduct), (number,), expected))
+    return itertools.repeat((getattr(api, call)(aproduct if call == "acached" else product), (number,), expected))
 
 
 def new_keys(api: Any, call: str = "get_or_set", size: str = "500 B") -> Steps:

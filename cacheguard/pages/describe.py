@@ -73,7 +73,9 @@ def describe(thing: object, watched: Collection[int] = (), settled: bool = False
             return repr(part)
         if type(part) is types.FunctionType and "<" not in part.__qualname__:
             return f"{part.__module__}.{part.__qualname__}"
-        if hasattr(kind, "_fetch_all") and part._result_cache is not None:  # a QuerySet that has run
+        if hasattr(kind, "_fetch_all"):
+            if part._result_cache is None:
+                raise TypeError("a QuerySet that has not run cannot be compared")
             return text(part._result_cache)
         if not _is_row(part):
             with contextlib.suppress(TypeError, AttributeError):  # the second, if it claims to have every attribute
