@@ -6,10 +6,10 @@ from typing import Any, cast
 from cacheguard.config.policy import Policy
 from cacheguard.read.batch import MAX_KEYS, Batch
 from cacheguard.read.engine import Engine
-from cacheguard.read.leases import Lease, enter_load, holding
+from cacheguard.read.leases import Lease, enter_load, holding, note_unshared
 from cacheguard.read.path import Read
 from cacheguard.read.request import Load, Request, Source
-from cacheguard.runtime.exceptions import rebuild
+from cacheguard.read.transactions import uncommitted
 from cacheguard.runtime.io import IO
 
 AUDIENCE = " many"  # ends that of a batch, since a local copy of `LeftOut` must not reach a single read
@@ -53,6 +53,8 @@ class _Part(Load):
         outer = enter_load(*(part._lease for part in self._parts[1:]))  # each key is made from all that it reads
         try:
             found = await io.result(self.function([part._name for part in self._parts]))
+            if uncommitted():  # its reads each have a context of their own, which does not show what the load began
+                note_unshared()
         finally:
             holding.reset(outer)
         if not isinstance(found, Mapping):
@@ -64,7 +66,10 @@ class _Part(Load):
             return found[self._name], False
         if type(self._name) is str and self._name in by_text:
             return by_text[self._name], False
-        return rebuild((*self._read.request.source.policy.missing, LeftOut)[0], (), {}), True
+        try:
+            return (*self._read.request.source.policy.missing, LeftOut)[0](), True
+        except TypeError:  # the policy's class needs arguments
+            return LeftOut(), True
 
     def not_found(self, source: Source) -> object:
         return None

@@ -5,6 +5,8 @@ import collections
 import threading
 
 import pytest
+from django.contrib.auth.models import Group
+from django.db import transaction
 from django.utils import translation
 
 from cacheguard import Unavailable, testing
@@ -336,3 +338,15 @@ def test_a_large_batch_over_a_large_batch_is_given_but_not_stored(guard):
     inner, load = Loader(), Loader()
     assert [len(guard.get_or_load_many(keys(300), outer)) for _ in range(2)] == [300, 300]
     assert (len(load.calls), len(inner.calls)) == (2, 1)
+
+
+@pytest.mark.django_db(transaction=True)
+def test_what_the_load_itself_has_written_and_not_committed_is_not_shared(configure):
+    def create(names):
+        return {name: Group.objects.create(name=name).pk for name in names}
+
+    cache = configure()
+    with transaction.atomic():
+        assert len(cache.get_or_load_many(["a", "b"], create)) == 2
+        transaction.set_rollback(True)
+    assert cache.get_many(["a", "b"]) == {}
