@@ -37,6 +37,10 @@ _REST_ATTRIBUTES = frozenset({
 })  # fmt: skip
 
 
+def class_of(view: Any) -> Any:
+    return getattr(view, "view_class", None) or getattr(view, "cls", None)
+
+
 @functools.lru_cache(4096)
 def has_checks(cls: Any) -> bool:
     """Whether more than its handler runs for a GET."""
@@ -57,7 +61,7 @@ def policy_of(view: Any) -> Declaration | None:
     for layer in layers_of(view):
         if policy := getattr(layer, "cacheguard_policy", None):
             return policy
-    if cls := getattr(view, "view_class", None) or getattr(view, "cls", None):
+    if cls := class_of(view):
         return policy_of(getattr(cls, getattr(view, "actions", {}).get("get", "get"), None))
     if path := private.ninja_path(view):
         return next((policy_of(operation.run) for operation in path.operations if "GET" in operation.methods), None)

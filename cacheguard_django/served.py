@@ -29,9 +29,10 @@ class Served:
     def __init__(self, request: Any, handler: Any = None) -> None:
         self.request, self.environ, self.handler = request, request.META, handler
         self.path = request.path_info
+        needs_watch = has_other_middleware()
         # Whether all that runs before a cache is watched. Django's own middleware need not be.
-        self.is_watched = bool(handler) and (routes.has_cache(self.path) is not False or not has_other_middleware())
-        if self.is_watched and has_other_middleware():
+        self.is_watched = bool(handler) and (routes.has_cache(self.path) is not False or not needs_watch)
+        if self.is_watched and needs_watch:
             self.watch()
 
     def watch(self) -> None:

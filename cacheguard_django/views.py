@@ -26,7 +26,7 @@ from cacheguard.adapter import (
 )
 
 from . import private
-from .class_views import handler_visit, has_checks, instance_of, policy_of
+from .class_views import class_of, handler_visit, has_checks, instance_of, policy_of
 from .ninja import answer_refusals, beneath_ninjas_checks, has_ninjas_checks
 from .orm import Models
 from .queries import label, sharing_queries
@@ -71,7 +71,7 @@ def wrap(view: Any, declaration: Declaration | None = None) -> Any:
         copy.cacheguard_policy = declaration or _BY_NAME
         return copy
     within = "check" if is_ninjas else inside(view)
-    view_class, bound_to = getattr(view, "view_class", None) or getattr(view, "cls", None), instance_of(view)
+    view_class, bound_to = class_of(view), instance_of(view)
     identity = view_identity(view) if declaration and bound_to is None else ""
 
     async def serve(io: IO, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
@@ -198,8 +198,7 @@ def _on_routed(match: Any) -> None:
 @by_identity
 def _route(view: Any) -> tuple[Declaration | None, bool]:
     """Its policy, and whether nothing but Django's own code would run outside a cache on it."""
-    cls = getattr(view, "view_class", None) or getattr(view, "cls", None)
-    return policy_of(view), not cls and not has_ninjas_checks(view) and is_bare(view)
+    return policy_of(view), not class_of(view) and not has_ninjas_checks(view) and is_bare(view)
 
 
 private.when_routed(_on_routed)

@@ -343,7 +343,7 @@ def uncached_block(template: str, values: Mapping[str, Any], request: Any = None
     request = request or (whole and whole.request)
     # A hit renders the block in the request's own language, and `cache_page` inside the cache would keep the marker.
     can_wait = bool(recorder and recorder.locale == current_locale() and private.IN_CACHE_PAGE not in recorder.written)
-    return uncached(template, values, lambda block: render_to_string(template, dict(values), request), can_wait)
+    return uncached(template, values, lambda: render_to_string(template, dict(values), request), can_wait)
 
 
 def _note_token(token: str, is_for_cookie: bool) -> None:

@@ -43,7 +43,7 @@ class CacheTag(Extension):
 def _uncached(template: str, values: dict[str, Any]) -> str:
     # A hit renders the block in the request's own language.
     can_wait = not private.is_locale_forced()
-    return uncached(template, values, lambda block: render_template(template, **values), can_wait)
+    return uncached(template, values, lambda: render_template(template, **values), can_wait)
 
 
 UncachedTag = jinja_extension(_uncached)

@@ -10,16 +10,16 @@ from cacheguard.pages.recorder import rendering
 from cacheguard.read.leases import note_unshared, running_loads
 
 
-def uncached(template: str, values: Mapping[str, Any], render: Callable[[Block], str], can_wait: bool = True) -> str:
+def uncached(template: str, values: Mapping[str, Any], render: Callable[[], str], can_wait: bool = True) -> str:
     """A marker if a page is being rendered for the cache, or else the block's text."""
-    block, recorder, loads = Block(str(template), values), rendering.get(), running_loads()
+    recorder, loads = rendering.get(), running_loads()
     if recorder:
         is_in_fragment = (loads and not loads[-1].for_page) or is_called_by(FRAGMENT_CACHES)  # on any backend
         if can_wait and recorder.gaps.takes_blocks and not is_in_fragment:
-            return recorder.gaps.marker(block)
+            return recorder.gaps.marker(Block(str(template), values))
         recorder.refuse("caches or changes the text around an uncached block")
     note_unshared()
-    return render(block)
+    return render()
 
 
 def jinja_extension(render: Callable[[str, dict[str, Any]], str]) -> type:

@@ -59,7 +59,14 @@ class Batch(IO):
         self._failure: BaseException | None = None
         self.results: list[Any] = []
 
-    async def run(self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T | Exception]:
+    async def run(self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+        """What each returned. A failure is raised only when all have ended."""
+        for result in await self.settle(coroutines):
+            if isinstance(result, Exception):
+                raise result
+        return self.results
+
+    async def settle(self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T | Exception]:
         """What each returned or raised."""
         self.results = [None] * len(coroutines)
         tasks = [_Task(each, contextvars.copy_context(), place) for place, each in enumerate(coroutines)]

@@ -52,7 +52,7 @@ class Watchdog(PerProcess):
         due = [held for held in self.kept.copy() if now - held.renewed_at >= _RENEW_AFTER]
         for held in due:
             held.renewed_at = now
-        for held, kept in zip(due, run(batch.run([held.renew(batch) for held in due])), strict=True):
+        for held, kept in zip(due, run(batch.settle([held.renew(batch) for held in due])), strict=True):
             if not kept:
                 self.kept.discard(held)
             elif isinstance(kept, Exception) and not isinstance(kept, StoreDown):

@@ -110,7 +110,5 @@ async def read_many(
             for name, each in requests.items()
         ]
         for name, result in zip(requests, await batch.run(reads), strict=True):
-            if isinstance(result, Exception):
-                raise result
             found[name] = None if result.raises else result.value
     return {name: value for name, value in found.items() if value is not None}

@@ -75,9 +75,7 @@ async def _together(io: IO, steps: Sequence[Callable[[IO], Coroutine[Any, Any, o
             await step(io)
     elif steps:
         batch = Batch(io)
-        for result in await batch.run([step(batch) for step in steps]):
-            if isinstance(result, Exception):
-                raise result
+        await batch.run([step(batch) for step in steps])
 
 
 class OpenClaims:
@@ -157,9 +155,7 @@ class Claims:
         batch, found = Batch(io), list(map(self._look, requests))
         places = [place for place, each in enumerate(found) if type(each) is Request]
         try:
-            results: list[Any] = await batch.run([self._engine.read(batch, found[place]) for place in places])
-            for failure in (result for result in results if isinstance(result, Exception)):
-                raise failure
+            results = await batch.run([self._engine.read(batch, found[place]) for place in places])
         except BaseException:
             _let_go(batch.results)
             raise
