@@ -161,7 +161,7 @@ class FlaskVisit(Visit):
         own, environ = self._own, self._own["environ"]
         given, query = (
             {name: own[name] for name in ("query_string", *_OF_THE_QUERY) if name in own},
-            environ["QUERY_STRING"],
+            environ.get("QUERY_STRING", ""),
         )
         parameters = self._request.args
         kept = [pair for pair in parameters.items(multi=True) if keeps_parameter(pair[0], self.policy.vary)]

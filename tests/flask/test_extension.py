@@ -346,3 +346,17 @@ def test_where_the_url_comes_from(server, caplog):
 
     assert [guard_for(CACHE_REDIS_URL=server.url), guard_for(), "URL is empty" in caplog.text] == [1, 0, False]
     assert guard_for(CACHEGUARD_URL=" ", CACHE_REDIS_URL=server.url) == 0 and "URL is empty" in caplog.text
+
+
+def test_a_server_may_leave_out_an_empty_query_string(make_app):
+    app = make_app()
+    app.add_url_rule("/page", "page", cached_view(vary={"ignore_query": ["utm"]})(lambda: "text"))
+    wsgi_app = app.wsgi_app
+
+    def server(environ, start_response):
+        del environ["QUERY_STRING"]
+        return wsgi_app(environ, start_response)
+
+    app.wsgi_app = server
+    responses = [app.test_client().get("/page") for _ in range(2)]
+    assert [(r.text, r.headers["Cache-Status"]) for r in responses] == [("text", STORED), ("text", HIT)]
