@@ -1,6 +1,7 @@
 """When an `uncached` block can wait for the end of its template."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from contextlib import nullcontext
 from types import FrameType
 from typing import Any
 
@@ -8,11 +9,13 @@ from django.template import Node, defaulttags, library, loader_tags
 from django.template.base import FilterExpression, VariableNode
 from django.template.loader import render_to_string
 from django.templatetags import i18n, l10n, tz
+from django.utils.timezone import get_current_timezone
+from django.utils.translation import get_language
 
-from cacheguard.adapter import MONITORS, PASS_TEMPLATES_ON, fill_blocks_after, rendering, uncached
+from cacheguard.adapter import MONITORS, OTHER_LOCALE, PASS_TEMPLATES_ON, Block, fill_blocks_after, rendering, uncached
 
 from . import private
-from .host import current_locale
+from .host import current_locale, in_locale
 from .served import served
 
 _ENGINE = ("django.template.", "django.templatetags.", "django.test.", "cacheguard_", *MONITORS, *PASS_TEMPLATES_ON)
@@ -20,22 +23,24 @@ _PRINT_THEIR_CONTENT = frozenset({
     loader_tags.BlockNode, loader_tags.ExtendsNode, loader_tags.IncludeNode, library.InclusionNode,
     defaulttags.AutoEscapeControlNode, defaulttags.ForNode, defaulttags.IfNode, defaulttags.WithNode,
     getattr(defaulttags, "PartialDefNode", None), getattr(defaulttags, "PartialNode", None),  # from Django 6
-    i18n.LanguageNode, l10n.LocalizeNode, tz.LocalTimeNode, tz.TimezoneNode,
+    i18n.LanguageNode, l10n.LocalizeNode, tz.LocalTimeNode, tz.TimezoneNode, VariableNode,
 })  # fmt: skip
 
 
-def uncached_block(
-    template: str, values: Mapping[str, Any], request: Any, obstacle: Callable[[list[FrameType]], str]
-) -> str:
+def uncached_block(block: Block, request: Any, obstacle: Callable[[list[FrameType]], str]) -> str:
     whole, recorder = served.get(), rendering.get()
-    request = request or (whole and whole.request)
+    request, locale = request or (whole and whole.request), (get_language(), get_current_timezone())
+    if recorder and recorder.locale != current_locale():
+        recorder.refuse(OTHER_LOCALE)
 
-    def any_obstacle(frames: list[FrameType]) -> str:  # a hit renders the block for its request, in that one's locale
-        if whole and private.django_request(request) is not whole.request:
-            return "another request"
-        return "another language or time zone" if recorder and recorder.locale != current_locale() else obstacle(frames)
+    def any_obstacle(frames: list[FrameType]) -> str:  # a hit renders the block for its own request
+        return "another request" if whole and private.django_request(request) is not whole.request else obstacle(frames)
 
-    return uncached(template, values, lambda: render_to_string(template, dict(values), request), any_obstacle)
+    def render(block: Block) -> str:
+        with nullcontext() if locale == (get_language(), get_current_timezone()) else in_locale(*locale):
+            return render_to_string(block.template, dict(block.values), request)
+
+    return uncached(block, render, any_obstacle)
 
 
 def obstacle_in_django(frames: list[FrameType]) -> str:
@@ -48,9 +53,7 @@ def obstacle_in_django(frames: list[FrameType]) -> str:
         if isinstance(each, FilterExpression):
             if each.token != "block.super" or not any(_prints(node, each) for node in around):
                 return each.token
-        elif type(each) not in (*_PRINT_THEIR_CONTENT, VariableNode) and not each.__module__.startswith(
-            PASS_TEMPLATES_ON
-        ):
+        elif type(each) not in _PRINT_THEIR_CONTENT and not each.__module__.startswith(PASS_TEMPLATES_ON):
             return type(each).__name__
     modules = (f"{frame.f_globals.get('__name__')}." for frame in frames)
     return next((module.rstrip(".") for module in modules if not module.startswith(_ENGINE)), "")

@@ -33,7 +33,7 @@ _note_locale = functools.partial(note_context, LOCALE, current_locale)
 
 
 @contextlib.contextmanager
-def _in_locale(language: str | None, zone: Any) -> Iterator[None]:
+def in_locale(language: str | None, zone: Any) -> Iterator[None]:
     with translation.override(language), timezone.override(zone):
         yield
 
@@ -81,7 +81,7 @@ class DjangoHost(WebHost):
         return current_locale()
 
     def keep_locale(self) -> Callable[[], contextlib.AbstractContextManager[object]]:
-        return functools.partial(_in_locale, get_language(), timezone.get_current_timezone())
+        return functools.partial(in_locale, get_language(), timezone.get_current_timezone())
 
     def databases(self) -> list[str]:
         return list(settings.DATABASES)

@@ -4,4 +4,4 @@ from cacheguard.adapter import jinja_extension, obstacle_in_jinja
 
 from .blocks import uncached_block
 
-UncachedTag = jinja_extension(lambda template, values: uncached_block(template, values, None, obstacle_in_jinja))
+UncachedTag = jinja_extension(lambda block: uncached_block(block, None, obstacle_in_jinja))

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from cacheguard.adapter import Recorder
+from cacheguard.adapter import Recorder, rendering
 
 from . import private
 
@@ -17,6 +17,10 @@ def chosen(globals_: dict[str, Any]) -> str:
 def _chosen(globals_: dict[str, Any]) -> dict[str, str]:
     choices = {name: getattr(globals_.get(private.BABEL), kept, None) for name, kept in private.CHOICES.items()}
     return {name: f"{name} {value}" for name, value in choices.items() if value is not None}
+
+
+def _domain(globals_: dict[str, Any]) -> object:
+    return getattr(globals_.get(private.BABEL), private.BABEL_DOMAIN, None)
 
 
 def choice(name: str, globals_: dict[str, Any]) -> str:
@@ -34,13 +38,20 @@ def choice(name: str, globals_: dict[str, Any]) -> str:
 @contextlib.contextmanager
 def watching(recorder: Recorder, globals_: dict[str, Any]) -> Iterator[None]:
     before, had_chosen, had_read = dict(globals_), _chosen(globals_), set(recorder.for_locale)
+    domain = _domain(globals_)
     try:
         yield
     finally:
+        if _domain(globals_) not in (domain, None):  # the default one, at its first use, or the view's own
+            recorder.has_own_locale |= f"domain {_domain(globals_)}" != choice("domain", globals_)
         new = dict(_chosen(globals_).items() - had_chosen.items())
-        if new and not new.keys() & had_chosen.keys() and _choices_from(before, new, globals_) == new:
+        if recorder is not rendering.get():  # a block's choice: the page must be seen to make its own
+            for name in new:
+                setattr(globals_[private.BABEL], private.CHOICES[name], None)
+        elif new and not new.keys() & had_chosen.keys() and _choices_from(before, new, globals_) == new:
             recorder.values.update(new)
         elif new or recorder.for_locale != had_read:
+            recorder.has_own_locale |= bool(new)
             for name in recorder.for_locale:
                 recorder.count(name)
 

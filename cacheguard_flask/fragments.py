@@ -1,7 +1,6 @@
 """The Jinja tags: {% cache ttl_or_policy, "name", value, … %} … {% endcache %}, and {% uncached %}."""
 
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 from flask import render_template
@@ -10,9 +9,8 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from markupsafe import Markup
 
-from cacheguard.adapter import digest, jinja_extension, key_text, obstacle_in_jinja, uncached
+from cacheguard.adapter import Block, digest, jinja_extension, key_text, obstacle_in_jinja, uncached
 
-from . import private
 from .host import current_site
 
 
@@ -41,11 +39,8 @@ class CacheTag(Extension):
         return Markup(current_site().guard.get_or_load(key, lambda: str(caller()), policy, **fields))
 
 
-def _uncached(template: str, values: dict[str, Any]) -> str:
-    def obstacle(frames: list[FrameType]) -> str:  # a hit renders the block in the request's own language
-        return "another language" if private.is_locale_forced() else obstacle_in_jinja(frames)
-
-    return uncached(template, values, lambda: render_template(template, **values), obstacle)
+def render_block(block: Block) -> str:
+    return render_template(block.template, **block.values)
 
 
-UncachedTag = jinja_extension(_uncached)
+UncachedTag = jinja_extension(lambda block: uncached(block, render_block, obstacle_in_jinja))

@@ -44,6 +44,7 @@ RESPONSE_OWN = frozenset({"headers", "response", "direct_passthrough", "_status"
 # In `g`: Flask-Login's user, Flask-Babel's choices, and Flask-JWT-Extended's claims and user.
 LOGIN_USER, BABEL, JWT, JWT_USER = "_login_user", "_flask_babel", "_jwt_extended_jwt", "_jwt_extended_jwt_user"
 LOGIN_FINGERPRINT = ("flask_login.utils._create_identifier", "flask_login.utils._get_remote_addr")
+BABEL_DOMAIN = "babel_domain"
 CHOICES = {"locale": "babel_locale", "timezone": "babel_tzinfo"}  # in Flask-Babel's namespace
 
 
@@ -100,10 +101,6 @@ def intercept_dispatch(app: Flask, intercept: Callable[..., object]) -> None:
 def intercept_requests(app: Flask, intercept: Callable[..., object]) -> None:
     """It runs around every hook, once the URL is matched."""
     app.full_dispatch_request = functools.partial(intercept, app.full_dispatch_request)  # type: ignore[method-assign,assignment]
-
-
-def is_locale_forced() -> bool:
-    return (context := app_context(None)) is not None and hasattr(context.g.get(BABEL), "forced_babel_locale")
 
 
 def watch_locale(on_use: Callable[[], object]) -> None:

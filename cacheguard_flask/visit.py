@@ -1,11 +1,13 @@
 """Tells the core what a Flask request holds, and what its view reads."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from inspect import iscoroutinefunction
 from itertools import takewhile
 from typing import Any
 
-from flask import Flask, after_this_request, render_template, request_finished, request_started, request_tearing_down
+from flask import Flask, after_this_request, request_finished, request_started, request_tearing_down
 from werkzeug.exceptions import HTTPException, NotFound
 from werkzeug.local import LocalProxy
 
@@ -18,6 +20,7 @@ from cacheguard.adapter import (
     Recorder,
     Rendered,
     Visit,
+    awaiting_view,
     describe,
     fingerprint,
     keeps_parameter,
@@ -28,6 +31,7 @@ from cacheguard.adapter import (
 
 from . import babel, private, wtf
 from .errors import refusal
+from .fragments import render_block
 from .host import current_user, describe_token, describe_user
 from .inputs import ROUTES, UNWATCHED, stop_watching, watch_inputs
 
@@ -108,10 +112,11 @@ class FlaskVisit(Visit):
         return name == wtf.field(self._app) or super().holds_token(owner, name, tokens)
 
     def render_block(self, block: Block) -> str:
-        return render_template(block.template, **block.values)
+        return render_block(block)
 
     async def call_view(self, io: IO) -> Any:
-        return self._to_caller(self._app.ensure_sync(self._view)(*self._args, **self.arguments))
+        view = functools.partial(awaiting_view, self._view) if iscoroutinefunction(self._view) else self._view
+        return self._to_caller(self._app.ensure_sync(view)(*self._args, **self.arguments))
 
     def _to_caller(self, returned: Any) -> Any:
         return self._app.make_response(returned)

@@ -26,6 +26,7 @@ _ADVICE = {
     "caches or changes the text|gives .* a value": (
         "Print the block straight from the template, with plain values, and return the template's output as it is."
     ),
+    "has an uncached block in another": "Choose the language before the view: in middleware, or in Babel's selector.",
     "changes or hides a|makes a CSP nonce|hands a CSRF|has a CSRF": "Print the framework's token or nonce as it is.",
     "forbids it|has no lifetime|varies on everything": f"Change that header, if the page may be shared. {_LIVE}",
     "raised (PermissionDenied|Forbidden|Unauthorized|Http404|NotFound|BadRequest)|has status [34]": (

@@ -7,8 +7,8 @@ before, so no text that a visitor sends or has saved can pass for a gap.
 import base64
 import pickle
 import re
-import secrets
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from cacheguard.config.codecs import Codec
@@ -16,6 +16,8 @@ from cacheguard.runtime.interruptions import reraise_interruption
 
 CSRF = "csrf"
 AROUND_A_BLOCK = "caches or changes the text around an uncached block"
+OTHER_LOCALE = "has an uncached block in another language or time zone than the request's"
+NOT_STORABLE = "gives {} a value that cannot be stored"
 is_token = re.compile(r"[A-Za-z0-9+/=._-]{16,}").fullmatch  # so it needs no escaping, in HTML or in a header
 _PIECE = 12  # letters of a token that are taken to be a part of it, and not chance
 
@@ -46,27 +48,18 @@ class Gaps:
         self.forbidden: set[str] = set()  # the visitor's own, but not made for this render
         self.blocks: dict[str, Block] = {}  # by marker
         self._encoded: dict[str, str | None] = {}  # their values. None if they cannot be stored
-        self.render_blocks: Callable[[list[Block]], list[str]] = lambda blocks: []  # see Visit.for_the_page
+        self.beside_page: Callable[[], AbstractContextManager[object]] = nullcontext  # see Visit.for_the_page
         self._texts: set[str] = set()  # that the blocks have for this visitor
         self._marked = self._filled = ""  # the body, with markers and with those texts
 
-    def marker(self, block: Block) -> str:
-        marker = secrets.token_hex(16)
-        # Now, while the render is watched: a lazy value, such as the user, is read as it is encoded.
-        self._encoded[marker] = encoded = _encoded(block, self.codec)
-        self.blocks[marker] = decoded(Gap(0, block.template, encoded), self.codec) if encoded else block
-        return marker
+    def add_block(self, marker: str, block: Block) -> None:
+        self.blocks[marker], self._encoded[marker] = block, _encoded(block, self.codec)
 
-    def with_blocks(self, text: object) -> str | None:
-        """A template's output, with each marker's block in its place. None if it has no marker."""
-        if not self.blocks or not isinstance(text, str):  # Jinja's native templates give other things
-            return None
-        pieces = re.split(f"({'|'.join(self.blocks)})", text)
-        if len(pieces) == 1:
-            return None
-        pieces[1::2] = texts = self.render_blocks([self.blocks[marker] for marker in pieces[1::2]])
+    def texts_of(self, blocks: list[Callable[[], str]]) -> list[str]:
+        with self.beside_page():
+            texts = [render() for render in blocks]
         self._texts.update(map(str.strip, texts))
-        return "".join(pieces)
+        return texts
 
     def note_body(self, marked: str, filled: str) -> None:
         """The framework is making a response of a template's output."""
@@ -86,7 +79,7 @@ class Gaps:
         kinds = {text.encode(): Gap(0, name) for text, name in self.tokens.items()}
         for text, block in self.blocks.items():
             if self._encoded[text] is None:
-                raise NotCut(f"gives {block.template} a value that cannot be stored")
+                raise NotCut(NOT_STORABLE.format(block.template))
             kinds[text.encode()] = Gap(0, block.template, self._encoded[text])
         pieces = re.split(b"(%s)" % b"|".join(map(re.escape, kinds)), body) if kinds else [body]
         gaps, offset = [Gap(-1, name) for name in sorted(self.unprinted)], 0

@@ -7,16 +7,16 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import Any
 
-from cacheguard.pages.blocks import fill_blocks_after
+from cacheguard.pages.blocks import fill_blocks_after, fill_blocks_in
 from cacheguard.pages.callers import is_jinja_template
-from cacheguard.pages.recorder import rendering
+from cacheguard.pages.gaps import Block
 from cacheguard.runtime.flow import is_yielded_after_one_call
 
 _SUPER = "BlockReference.__call__"
 
 
-def jinja_extension(render: Callable[[str, dict[str, Any]], str]) -> type:
-    from jinja2 import ext, nodes
+def jinja_extension(render: Callable[[Block], str]) -> type:
+    from jinja2 import ext, nativetypes, nodes
 
     class UncachedTag(ext.Extension):
         tags = {"uncached"}
@@ -26,12 +26,12 @@ def jinja_extension(render: Callable[[str, dict[str, Any]], str]) -> type:
             join = environment.concat
 
             def concat(pieces: Iterable[str]) -> str:
-                """It ends a template. It also ends `{% set %}` and `{% filter %}`, whose blocks so get their text."""
-                if not rendering.get() or _is_printed_super(sys._getframe(1)):
-                    return join(pieces)
-                return fill_blocks_after(join, pieces)
+                if type(pieces) is list:  # the end of a macro, a `{% set %}` or a `{% filter %}`
+                    return fill_blocks_in(join(pieces))
+                return join(pieces) if _is_printed_super(sys._getframe(1)) else fill_blocks_after(join, pieces)
 
-            environment.concat = concat
+            if not isinstance(environment, nativetypes.NativeEnvironment):  # that would parse a marker
+                environment.concat = concat
 
         def parse(self, parser: Any) -> nodes.Node:
             line, template, pairs = next(parser.stream).lineno, parser.parse_expression(), []
@@ -44,7 +44,7 @@ def jinja_extension(render: Callable[[str, dict[str, Any]], str]) -> type:
             return nodes.CallBlock(call, [], [], []).set_lineno(line)  # unlike an Output, it skips `finalize`
 
         def render(self, template: str, values: dict[str, Any], caller: object) -> str:
-            return render(template, values)
+            return render(Block(str(template), values))
 
     return UncachedTag
 

@@ -32,6 +32,8 @@ class Recorder(Listener):
     """What one render has read, by name: those of listener.py, "request:tenant", "g:shop", "user" and so on."""
 
     locale = ""  # in which the render began
+    has_own_locale = False  # the view has chosen another than a hit would
+    is_in_view = False
     queries = 0  # that it has made, whether the database or the cache answered them
 
     def __init__(
@@ -140,7 +142,7 @@ class BlockRecorder(Recorder):
     def note(self, name: str) -> None:
         if threading.get_ident() != self._thread:  # another task of the view's, which the page's watch now misses
             self._page.refuse("reads the request while its uncached blocks are rendered")
-        elif name in self._page.left and not self.busy and not (reader := caller()).purpose:
+        elif name in self._page.left and not self.busy and (reader := caller()).purpose != "log":
             if not reader.frame or not is_memo(reader.frame.f_code, name.partition(":")[2]):
                 self._page.refuse(f"leaves {name} for an uncached block", self._page.places[f"{name}="])
 

@@ -14,7 +14,7 @@ from cacheguard.errors import Unavailable
 from cacheguard.pages.decorators import Inside
 from cacheguard.pages.describe import attribute_text, item_text
 from cacheguard.pages.early import EarlyReads
-from cacheguard.pages.gaps import Block, is_token
+from cacheguard.pages.gaps import OTHER_LOCALE, Block, is_token
 from cacheguard.pages.listener import names_a_user
 from cacheguard.pages.mappings import ALL, ANY, own_dict
 from cacheguard.pages.page import Headers, Page, Rendered, keeps_parameter, refusal_page
@@ -205,21 +205,27 @@ class Visit(ABC):
                 self.early.successor = recorder
                 watch.callback(setattr, self.early, "successor", None)
 
-        def render_blocks(blocks: list[Block]) -> list[str]:
+        @contextlib.contextmanager
+        def beside_page() -> Iterator[None]:
             watch.close()
+            if recorder.has_own_locale:
+                recorder.refuse(OTHER_LOCALE)
             page, outer = rendering.set(None), holding.set(())  # the page is not made from what they read
             try:
                 with self.watch(BlockRecorder(self.value, recorder)):
-                    return list(map(self.render_block, blocks))
+                    yield
             finally:
                 holding.reset(outer)
                 rendering.reset(page)
                 begin()
 
-        recorder.gaps.render_blocks = render_blocks
-        with watch:
-            begin()
-            yield
+        recorder.gaps.beside_page, recorder.is_in_view = beside_page, True
+        try:
+            with watch:
+                begin()
+                yield
+        finally:
+            recorder.is_in_view = False
 
     @abstractmethod
     async def render(self, io: IO, recorder: Recorder) -> Rendered:

@@ -21,7 +21,7 @@ def real_class(target: object) -> type:
     return vars(type(target)).get("cacheguard_real", type(target))
 
 
-def _subclass(original: Any, members: Mapping[str, object]) -> type:
+def subclass_of(original: Any, members: Mapping[str, object]) -> type:
     real = vars(original).get("cacheguard_real", original)
     return type(
         real.__name__, (original,), {**members, "__slots__": (), "__module__": real.__module__, "cacheguard_real": real}
@@ -37,7 +37,7 @@ def give_attributes(target: Any, names: tuple[str, ...], get: Callable[[str, Cal
 
 @functools.lru_cache(256)
 def _class_with_attributes(original: Any, names: tuple[str, ...]) -> type:
-    return _subclass(original, {**{name: _Given(original, name) for name in names}, "__class__": _REAL_CLASS})
+    return subclass_of(original, {**{name: _Given(original, name) for name in names}, "__class__": _REAL_CLASS})
 
 
 class _Given:
@@ -84,7 +84,7 @@ def _class_with_stand_ins(original: Any, names: tuple[str, ...], derived: tuple[
         stand_ins.set_class(kind) if stand_ins else swap_class(self, kind)
 
     members = {name: _stand_in(original, name, name in derived) for name in (*names, *derived)}
-    return _subclass(original, {**members, "__class__": property(real_class, set_class)})
+    return subclass_of(original, {**members, "__class__": property(real_class, set_class)})
 
 
 def _stand_in(original: type, name: str, is_derived: bool) -> property:
@@ -206,4 +206,4 @@ def _watched_class(original: Any) -> type:
             state[1](name)
         original.__setattr__(self, name, value)
 
-    return _subclass(original, {"__getattribute__": __getattribute__, "__setattr__": __setattr__})
+    return subclass_of(original, {"__getattribute__": __getattribute__, "__setattr__": __setattr__})

@@ -4,7 +4,6 @@ import builtins
 import dis
 import functools
 import inspect
-import itertools
 import re
 from collections.abc import Iterator
 from types import CodeType
@@ -38,18 +37,24 @@ _CALLS = ("CALL", "CALL_KW", _STARRED)
 _GETS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
 
 
-def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    """The same in every Python: one variable to an instruction, and no POP_TOP within an `or`."""
-    before = ""
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """With one variable to an instruction, in every Python."""
     for step in dis.get_instructions(code):
         if step.opname.count("FAST") == 2:
-            kinds = [word for word in step.opname.split("_") if word in ("LOAD", "STORE")]
-            yield from (
-                step._replace(opname=f"{kind}_FAST", argval=name) for kind, name in zip(kinds, step.argval, strict=True)
-            )
-        elif step.opname in ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL", "PRECALL", "KW_NAMES"):
+            kinds = [f"{word}_FAST" for word in step.opname.split("_") if word in ("LOAD", "STORE")]
+            for kind, name in zip(kinds, step.argval, strict=True):
+                yield step._replace(opname=kind, opcode=dis.opmap[kind], argval=name)
+        else:
+            yield step
+
+
+def _steps(code: CodeType) -> Iterator[dis.Instruction]:
+    """The same in every Python: none that only prepares another, and no POP_TOP within an `or`."""
+    before = ""
+    for step in instructions(code):
+        if step.opname in ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL", "PRECALL", "KW_NAMES"):
             continue
-        elif step.opname != "POP_TOP" or not before.startswith(("POP_JUMP", "RETURN_GENERATOR")):
+        if step.opname != "POP_TOP" or not before.startswith(("POP_JUMP", "RETURN_GENERATOR")):
             yield step
         before = step.opname
 
@@ -125,18 +130,6 @@ def uses_of_result(code: CodeType, offset: int, own_calls: int = 0) -> frozenset
             followed.add(last.argval)
             places += [(each, step.offset, 0) for each in statements for step in each if _loads(step, last.argval)]
     return frozenset(uses)
-
-
-@functools.lru_cache(4096)
-def attributes_of_result(code: CodeType, offset: int) -> frozenset[str]:
-    """Those that it reads of what the call at this offset gives, or of the variable in which its statement ends."""
-    statement = next(each for each in reversed(_statements(code)) if each[0].offset <= offset)
-    variable, steps = statement[-1].argval if statement[-1].opname.startswith("STORE") else "", list(_steps(code))
-    return frozenset(
-        step.argval
-        for before, step in itertools.pairwise(steps)
-        if step.opname in _GETS and (before.offset <= offset < step.offset or _loads(before, variable))
-    )
 
 
 @functools.lru_cache(1024)

@@ -2,12 +2,15 @@
 
 import asyncio
 import logging
+import re
 import threading
 import unittest.mock
 
 import django
 import jinja2
 import pytest
+from asgiref.sync import sync_to_async
+from django import shortcuts
 from django.contrib.auth.decorators import login_required, permission_required, user_passes_test
 from django.contrib.auth.mixins import UserPassesTestMixin
 from django.contrib.auth.models import Permission, User
@@ -15,6 +18,7 @@ from django.db import connection
 from django.http import HttpResponse, JsonResponse
 from django.middleware.csrf import get_token, rotate_token
 from django.template import engines
+from django.template.loader import render_to_string
 from django.template.response import TemplateResponse
 from django.test import AsyncClient, Client, RequestFactory
 from django.utils import timezone, translation
@@ -458,6 +462,26 @@ def test_under_asgi_sessions_and_blocks_may_query(route, settings, is_async):
     assert [(r.content, r["Cache-Status"]) for r in responses] == [(b"a ", STORED), (b"b ", HIT)]
 
 
+@pytest.mark.parametrize("makes", ["a response", "a text"])
+def test_an_async_view_that_renders_its_blocks_in_a_thread(route, makes):
+    django_urls.templates.update({"page": "{% load cacheguard %}{% uncached 'name' %}", "name": "{{ user.username }}"})
+
+    async def searched(request):
+        text = await sync_to_async(render_to_string)("page", request=request)
+        return text, 403 if re.search("b", text) else 200
+
+    async def view(request):
+        if makes == "a response":
+            return await sync_to_async(shortcuts.render)(request, "page")
+        text, status = await searched(request)
+        return HttpResponse(text, status=status)
+
+    route("page", cached_view(scope="public")(view))
+    second = [asyncio.run(member(name, AsyncClient).get("/page")) for name in "ab"][1]
+    expected = (200, True) if makes == "a response" else (403, False)
+    assert (second.status_code, second["Cache-Status"] == HIT) == expected and second.content == b"b"
+
+
 def test_a_user_whom_middleware_keeps_in_a_thread_local_is_seen_there(route):
     kept = []
     django_urls.hooks.append(lambda request: kept.append(request.user))
@@ -480,7 +504,7 @@ def test_a_view_that_leaves_another_language_active(route):
 
 
 @pytest.mark.parametrize("around", ["language", "cache_page"])
-def test_a_block_renders_in_place_where_a_hit_could_not_do_the_same(route, settings, around):
+def test_a_block_that_a_hit_could_not_render_the_same(route, settings, around):
     settings.CACHES = {**settings.CACHES, "other": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}}
     django_urls.templates["day.html"] = "{% load i18n %}{% translate 'Monday' %}"
     text = "{% uncached 'day.html' %}"

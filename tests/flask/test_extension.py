@@ -1,5 +1,6 @@
 """The Flask extension."""
 
+import asyncio
 import functools
 import secrets
 import threading
@@ -293,17 +294,83 @@ def test_a_parsed_header_that_a_hook_replaces(make_app):
     assert [app.test_client().get("/page").text for _ in range(3)] == list("aba")
 
 
-@pytest.mark.parametrize("form", [str, flask.Response, lambda text: (text, 200)], ids=range(3))
-def test_a_decorator_outside_the_cache_gets_the_gaps_filled(make_app, form):
+def with_name():
+    return flask.render_template_string("{% uncached 'name.html' %}")
+
+
+async def with_name_later():
+    await asyncio.sleep(0)
+    return with_name()
+
+
+@pytest.mark.parametrize(
+    "body", [with_name, lambda: flask.Response(with_name()), lambda: (with_name(), 200)], ids=range(3)
+)
+def test_a_decorator_outside_the_cache_gets_the_gaps_filled(make_app, body):
     app = make_app()
     app.jinja_loader = jinja2.DictLoader({"name.html": "{{ request.args.name }}"})
-    view = cached_view(lambda: form(flask.render_template_string("{% uncached 'name.html' %}")))
+    view = cached_view(body)
     app.add_url_rule("/page", "page", functools.wraps(view)(lambda: flask.make_response(view()).get_data().upper()))
     responses = [app.test_client().get(f"/page?name={name}") for name in ("a", "bc")]
     assert [(r.text, r.headers["Cache-Status"], r.headers["Cache-Control"]) for r in responses] == [
         ("A", STORED, "private"),
         ("BC", HIT, "private"),
     ]
+
+
+def test_an_async_view_shares_the_page_around_a_block(make_app):
+    app = make_app()
+    app.jinja_loader = jinja2.DictLoader({"name.html": "{{ request.args.name }}"})
+    app.add_url_rule("/page", "page", cached_view(with_name_later))
+    responses = [app.test_client().get(f"/page?name={name}") for name in "ab"]
+    assert [(r.text, r.headers["Cache-Status"]) for r in responses] == [("a", STORED), ("b", HIT)]
+
+
+def german_in(place):
+    """A view whose block is in German, though its request is not."""
+    if place == "forced":
+        with flask_babel.force_locale("de"):
+            return with_name()
+    flask.g.language = "de"
+    if place == "chosen by the view":
+        flask_babel.get_locale()
+    return with_name()
+
+
+@pytest.mark.parametrize("place", ["forced", "chosen by the view", "chosen by the block"])
+def test_a_block_in_another_language_than_a_hit_would_choose(make_app, place):
+    app = make_app()
+    flask_babel.Babel(app, locale_selector=lambda: flask.g.get("language", "en"))
+    app.jinja_env.globals["decimal"] = flask_babel.format_decimal
+    app.jinja_loader = jinja2.DictLoader({"name.html": "{{ decimal(1.5) }}"})
+    app.add_url_rule("/page", "page", cached_view(lambda: german_in(place)))
+    assert [app.test_client().get("/page").text for _ in range(2)] == ["1,5"] * 2
+
+
+def test_a_block_with_the_translations_that_its_view_chose(make_app):
+    def view():
+        flask_babel.Domain(domain="shop").as_default()
+        return with_name()
+
+    flask_babel.Babel(app := make_app())
+    app.jinja_env.globals["domain"] = flask_babel.get_domain
+    app.jinja_loader = jinja2.DictLoader({"name.html": "{{ domain().domain[0] }}"})
+    app.add_url_rule("/page", "page", cached_view(view))
+    assert [app.test_client().get("/page").text for _ in range(2)] == ["shop"] * 2
+
+
+@pytest.mark.parametrize("text", ["{{ _('a') }}{{ decimal(1.5) }}{% uncached 'b' %}", "{% uncached 'b' %}"])
+def test_a_translated_page_is_shared_around_a_translated_block(make_app, text):
+    def view():
+        return flask.render_template_string(text), {"A": flask_babel.format_decimal(1.5)}
+
+    flask_babel.Babel(app := make_app(), locale_selector=lambda: flask.request.headers["Language"])
+    app.jinja_env.globals["decimal"] = flask_babel.format_decimal
+    app.jinja_loader = jinja2.DictLoader({"b": "{{ _('b') }}{{ decimal(2.5) }}"})
+    app.add_url_rule("/page", "page", cached_view(view))
+    seen = [app.test_client().get("/page", headers={"Language": each}) for each in ("de", "en", "de", "en")]
+    assert [(r.text[-3:], r.headers["A"]) for r in seen] == [("2,5", "1,5"), ("2.5", "1.5")] * 2
+    assert [r.headers["Cache-Status"] for r in seen] == [STORED, STORED, HIT, HIT]
 
 
 def test_no_marker_reaches_jinjas_finalize(make_app):

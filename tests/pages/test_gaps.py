@@ -1,11 +1,15 @@
 """Tokens, nonces and `uncached` blocks, against Django and Flask."""
 
 import base64
+import contextlib
+import contextvars
 import datetime
 import itertools
 import json
+import pickle
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
 import pytest
@@ -104,7 +108,7 @@ def test_a_nonce_that_the_visitor_chose_is_no_gap(site):
 def test_a_filled_page_is_never_shareable_and_gets_no_304(site, gap):
     site.templates["block.html"] = "block"
     own = {"Cache-Control": "public, max-age=60, s-maxage=60", "ETag": '"a"', "CDN-Cache-Control": "max-age=60"}
-    site.page(lambda r: Reply(gap(r) if gap else r.render("{% uncached 'block.html' %}"), headers=tuple(own.items())))
+    site.page(lambda r: r.respond(gap(r) if gap else r.render("{% uncached 'block.html' %}"), headers=own))
     for status in (STORED, HIT):
         seen = site.get(headers={"If-None-Match": '"a", *'})
         assert (seen.status, seen.cache, seen.headers["Cache-Control"]) == (200, status, "max-age=60, private")
@@ -164,7 +168,72 @@ def read_back(r, tag):
     return response
 
 
+STAFF = re.compile("yz")
+
+
+def searched(r, tag):
+    text = r.render(tag)
+    return r.respond(text, 403 if STAFF.search(text) else 200)
+
+
+def searched_by_a_helper(r, tag):
+    def answer(text):
+        return r.respond(text, 403 if STAFF.search(text) else 200)
+
+    return answer(r.render(tag))
+
+
+def searched_under_another_name(r, tag):
+    text = alias = r.render(tag)
+    try:
+        assert not STAFF.search(alias)
+    except AssertionError:
+        return r.respond(text, 403)
+    return text
+
+
+def searched_afterwards(r, tag):
+    response = r.respond(text := r.render(tag))
+    response.status_code = 403 if STAFF.search(text) else 200
+    return response
+
+
+def searched_in_a_closure(r, tag):
+    text = r.render(tag)
+    return r.respond(text, 403 if any(pattern.search(text) for pattern in [STAFF]) else 200)
+
+
+def searched_in_another_thread(r, tag):
+    def part():
+        text = r.render(tag)
+        return text, 403 if STAFF.search(text) else 200
+
+    with ThreadPoolExecutor() as pool:
+        return r.respond(*pool.submit(contextvars.copy_context().run, part).result())
+
+
+def read_back_by_a_helper(r, tag):
+    def check(answer):
+        answer.status_code = 403 if b"yz" in b"".join(getattr(answer, "response", answer)) else 200
+        return answer
+
+    return check(r.respond(r.render(tag)))
+
+
 AROUND = {
+    **{
+        view.__name__: view
+        for view in (
+            searched,
+            searched_by_a_helper,
+            searched_under_another_name,
+            searched_afterwards,
+            searched_in_a_closure,
+            searched_in_another_thread,
+            read_back_by_a_helper,
+        )
+    },
+    "pickled": lambda r, tag: pickle.loads(pickle.dumps(HttpResponse(r.render(tag)))).content.decode(),
     "json": lambda r, tag: json.dumps(r.render(tag)),
     "capitals": lambda r, tag: r.render(tag).upper(),
     "once of each": lambda r, tag: (text := r.render(tag)) + text.upper(),
@@ -221,7 +290,33 @@ def test_whatever_happens_around_a_block_each_visitor_gets_what_one_call_of_the_
         assert case == "dropped" or name in seen.body.lower()
 
 
+def kept_in_a_variable(r, tag):
+    text = r.render(tag)
+    if text is None:
+        raise ValueError(text)
+    if r.parameters.get("gone"):
+        return r.respond(text, 410)
+    return r.respond(text, 200 if r.parameters.get("a", True) else 201, {})
+
+
+def made_into_a_response(r, tag):
+    answer = r.render(tag)
+    answer = r.respond(answer)
+    answer.headers["A"] = answer.status_code
+    return answer
+
+
+def returned_from_within(r, tag):
+    try:
+        with contextlib.nullcontext():
+            for _ in range(2):
+                return r.render(tag)
+    finally:
+        r.parameters.get("a")
+
+
 PRINTED = {
+    **{view.__name__: view for view in (kept_in_a_variable, made_into_a_response, returned_from_within)},
     "tags": in_template(
         *["{% for each in 'ab' %}{% if each %}{% with a=1 %}-BLOCK{% endwith %}{% endif %}{% endfor %}"] * 2
     ),
@@ -245,8 +340,33 @@ def test_a_block_that_is_printed_as_it_is_leaves_the_page_shared(site, parts, ca
         assert (seen.body, seen.cache) == (member("/bare").body, status) and name in seen.body
 
 
+@pytest.mark.parametrize("text", ["{% uncached 'b' %} {{ request.turn }}", "{{ request.turn }} {% uncached 'b' %}"])
+def test_a_block_comes_after_its_page_with_the_cache_and_without(site, text):
+    class Turn:
+        def __init__(self):
+            self.turns = iter(["page", "block"])
+
+        def __str__(self):
+            return next(self.turns)
+
+    site.templates["b"] = "<{{ request.turn }}>"
+    site.before(lambda r: setattr(r.request, "turn", Turn()))
+    for path in ("page", "bare"):
+        site.page(lambda r: r.render(text), path=path, cached=path == "page")
+    assert {site.get(path).body for path in ("/page", "/page", "/bare")} in ({"<block> page"}, {"page <block>"})
+
+
+def test_a_block_gets_a_loops_values_as_they_were_at_its_place(site):
+    site.templates["b"] = "{{ turn.counter }}{{ turn.index }}"
+    loop = "forloop" if isinstance(site, DjangoSite) else "loop"
+    text = f"{{% for each in 'ab' %}}{{% uncached 'b' turn={loop} %}}{{% endfor %}}"
+    for path in ("page", "bare"):
+        site.page(lambda r: r.render(text), path=path, cached=path == "page")
+    assert [site.get(path).body for path in ("/page", "/page", "/bare")] == ["12"] * 3
+
+
 def test_what_the_view_does_after_its_blocks_is_still_watched(site, parts):
-    site.page(lambda r: Reply(r.render("{% include 'part' %}"), headers=(("X-Name", r.session()),)), scope="public")
+    site.page(lambda r: r.respond(r.render("{% include 'part' %}"), 200, {"X-Name": r.session()}), scope="public")
     assert [site.guest(name)().headers["X-Name"] for name in "aba"] == list("aba")
 
 
@@ -261,7 +381,7 @@ def test_what_another_thread_of_the_view_reads_during_a_block_is_not_shared(site
     def view(r):
         request, seen = getattr(r.request, "_get_current_object", lambda: r.request)(), []
         Meanwhile.read = lambda self: seen.append(request.headers["X-Name"])
-        return Reply(r.render("{% uncached 'b' %}"), headers=(("A", seen[0]),))
+        return r.respond(r.render("{% uncached 'b' %}"), headers={"A": seen[0]})
 
     site.before(lambda r: setattr(r.request, "meanwhile", Meanwhile()))
     site.page(view)

@@ -86,6 +86,9 @@ class DjangoReq:
         loads = "" if text.startswith("{% extends") else "{% load cacheguard cache %}"
         return engines["django"].from_string(loads + text).render(context, self.request)
 
+    def respond(self, text, status=200, headers=None):
+        return django.http.HttpResponse(text, status=status, headers=headers)
+
     def add_message(self):
         messages.info(self.request, "added")
 
@@ -153,6 +156,9 @@ class FlaskReq:
 
     def render(self, text, **context):
         return flask.render_template_string(text, **context)
+
+    def respond(self, text, status=200, headers=None):
+        return flask.make_response(text, status, headers)
 
     def add_message(self):
         flask.flash("added")
@@ -222,9 +228,10 @@ class DjangoSite(Site):
     def route(self, path, name, view, decorate):
         def django_view(request, **arguments):
             reply = view(DjangoReq(request, arguments))
-            if not isinstance(reply, str | Reply):
+            if isinstance(reply, str):
+                return django.http.HttpResponse(reply)
+            if not isinstance(reply, Reply):
                 return reply
-            reply = Reply(reply) if isinstance(reply, str) else reply
             response = django.http.HttpResponse(reply.body, status=reply.status)
             for header, value in reply.headers:
                 response[header] = f"{response[header]}, {value}" if header in response else value
@@ -270,7 +277,9 @@ class FlaskSite(Site):
     def route(self, path, name, view, decorate):
         def flask_view(**arguments):
             reply = view(FlaskReq(arguments))
-            return (reply.body, reply.status, list(reply.headers)) if isinstance(reply, Reply) else reply
+            if isinstance(reply, Reply):
+                return reply.body, reply.status, list(reply.headers)
+            return reply
 
         self.app.add_url_rule(f"/{path}", name, decorate(flask_view), methods=["GET", "POST"])
 
