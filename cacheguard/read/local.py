@@ -15,6 +15,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, cast
 
+from cacheguard.read.copiers import IMMUTABLE, copier_of
 from cacheguard.read.encoding import Held, load_exception
 from cacheguard.read.leases import LONGEST_STAMP, holding, note_entry, running_loads
 from cacheguard.read.request import MISS, Request, Source
@@ -27,7 +28,7 @@ from cacheguard.stores.base import Store
 from cacheguard.stores.keys import LEASE, companion_suffix
 from cacheguard.stores.watch import Watch
 
-_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None), Redirect})
+_DECODES = 16  # hits after which a value is worth a copier
 _COPY_OVERHEAD = 860  # bytes: the Copy, its tuples and floats, and its places in the dicts
 _WATCH_OVERHEAD = 440
 _SEEN_OVERHEAD = 100
@@ -36,7 +37,7 @@ _SEEN_OVERHEAD = 100
 class Copy:
     __slots__ = (
         "key", "data", "thaw", "size", "until", "life_end", "watches", "trackers", "stamps", "audiences", "counts",
-        "missing", "hits", "credit", "queue", "identity", "fresh_until", "name", "born",
+        "missing", "hits", "credit", "queue", "identity", "fresh_until", "name", "born", "decodes",
     )  # fmt: skip
 
     def __init__(self, request: Request, held: Held, watches: list[Watch], hot: bool) -> None:
@@ -47,11 +48,12 @@ class Copy:
         self.born = self.fresh_until - entry.life if entry.life else None
         self.counts = Counts() if type(value) is Redirect else source.counts
         self.data: Any = entry.data
-        loads = getattr(source.codec, "loads_mutable", source.codec.loads)
-        self.thaw: Callable[[Any], object] | None = partial(_raise, source) if entry.raises else loads
-        size = len(entry.data)
-        if type(value) in _IMMUTABLE or getattr(type(value), "cacheguard_immutable", False):
+        self.thaw: Callable[[], object] | None = partial(_raise, source, entry.data)  # gives a caller its own object
+        self.decodes, size = 0, len(entry.data)
+        if type(value) in IMMUTABLE or type(value) is Redirect or getattr(type(value), "cacheguard_immutable", False):
             self.data, self.thaw, size = value, None, max(size, sys.getsizeof(value))
+        elif not entry.raises:
+            self.thaw, self.decodes = partial(source.codec.loads, entry.data), _DECODES
         self.size = size + self.key.__sizeof__() + _COPY_OVERHEAD + _WATCH_OVERHEAD * len(watches)
         # A read from the store now and then keeps the tags of a value without expiry alive.
         end = held.read_at + (min(entry.fresh_for, LONGEST_STAMP / 2) if entry.stamps else entry.fresh_for)
@@ -139,8 +141,16 @@ class LocalTier(PerProcess):
         if not copy.hits:
             self._touched.add(copy)
         copy.hits += 1
-        thaw = copy.thaw
-        return copy.data if thaw is None else thaw(copy.data)
+        if (thaw := copy.thaw) is None:
+            return copy.data
+        if copy.decodes:
+            self._count_decode(copy, thaw)
+        return thaw()
+
+    def _count_decode(self, copy: Copy, thaw: Callable[[], object]) -> None:
+        copy.decodes = left = max(copy.decodes - 1, 0)
+        if not left and (copier := copier_of(thaw())):
+            self._edit(self._give_copier, copy, *copier)
 
     def age(self, key: str) -> float | None:
         """Of the copy that `get` has just served, if its entry has an expiry."""
@@ -190,7 +200,7 @@ class LocalTier(PerProcess):
         """Move the hits that copies have counted into the counters."""
         self._edit(self._settle_all)
 
-    def _edit(self, change: Callable[..., None], *args: Copy) -> None:
+    def _edit(self, change: Callable[..., None], *args: object) -> None:
         """A signal handler may raise, or call the cache, in the middle of a change to the queues."""
         with self._lock:
             if self._editing:
@@ -215,6 +225,15 @@ class LocalTier(PerProcess):
         self._enqueue(copy, queue)
         while self._missing.size > self._room // 16:
             self._remove(next(iter(self._missing.copies.values())))
+        self._make_room()
+
+    def _give_copier(self, copy: Copy, copier: Callable[[], object], size: int) -> None:
+        queue = copy.queue
+        if queue and queue is not self._missing and self.copies.get(copy.key) is copy and size <= self._room // 16:
+            copy.thaw, copy.size, queue.size = copier, copy.size + size, queue.size + size
+            self._make_room()
+
+    def _make_room(self) -> None:
         spared = 0
         while self.size > self._room - self._room // 16 + self._missing.size:
             spared += self._evict_one(spare_pinned=spared < 1000)

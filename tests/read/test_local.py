@@ -1,16 +1,21 @@
 """The local tier and hot keys."""
 
+import dataclasses
 import gc
 import itertools
+import json
 import pickle
 import random
 import time
 import tracemalloc
+import uuid
 from collections import OrderedDict
+from datetime import UTC, datetime
+from decimal import Decimal
 
 import pytest
 
-from cacheguard import Policy, testing
+from cacheguard import Pickle, Policy, testing
 from cacheguard.read.request import MISS
 from cacheguard.runtime.counters import HotKeys
 from tests.helpers import Source, counted, make_local
@@ -208,3 +213,70 @@ def test_a_key_that_is_named_hot_is_pinned_and_refreshed_in_the_last_tenth_of_it
     assert guard.engine.local.get("sale:1", AUDIENCE) == "v1" and guard.engine.local.get("k0", AUDIENCE) is MISS
     testing.advance(guard, 275)
     assert [guard.get_or_load(key, lambda: "v2") for key in ("sale:1", "cold")] == ["v2", "v1"]
+
+
+@dataclasses.dataclass
+class Basket:
+    lines: list
+
+
+def containers(value):
+    if isinstance(value, dict | list | set | bytearray | Basket):
+        yield value
+    parts = vars(value) if isinstance(value, Basket) else value
+    for part in parts.values() if isinstance(parts, dict) else parts if isinstance(parts, list | tuple) else ():
+        yield from containers(part)
+
+
+HOT_VALUES = {
+    "plain": {"a": [1, {"b": [], (1, 2): {3}}], "at": datetime.now(UTC), "price": Decimal("1.10"), "id": uuid.uuid4()},
+    "rows": [{"id": pk, "pair": (pk, "a")} for pk in range(3)],
+    "a tuple of text": ("a", ("b", frozenset("c"))),
+    "a list in a tuple": [("a", [1])],
+    "one list twice": [[1]] * 2,
+    "an object": {"basket": Basket([1])},
+    "a subclass": [OrderedDict(a=1)],
+    "bytes that can change": [bytearray(b"a")],
+    "deep": json.loads("[" * 200 + "]" * 200),
+}
+
+
+@pytest.mark.parametrize("name", HOT_VALUES)
+def test_however_hot_a_value_is_each_caller_gets_an_object_of_its_own(local, name):
+    value = HOT_VALUES[name]
+    make_local(local, lambda: local.get_or_load("hot", lambda: value))
+    given = [local.get_or_load("hot", Source()) for _ in range(40)]
+    assert all(
+        each == value and list(map(type, containers(each))) == list(map(type, containers(value))) for each in given
+    )
+    own = [{*map(id, containers(each))} for each in given]
+    assert {len(ids) for ids in own} == {len({*map(id, containers(value))})}
+    assert len(set().union(*own)) == sum(map(len, own))
+
+
+def test_a_hot_value_that_holds_itself(local):
+    (value := []).append(value)
+    make_local(local, lambda: local.get_or_load("hot", lambda: value))
+    assert all(each[0] is each for each in [local.get_or_load("hot", Source()) for _ in range(40)])
+
+
+def test_hot_plain_data_is_not_decoded_for_each_caller_and_its_memory_counts(server, make_guard):
+    class Counting(Pickle):
+        decodes = 0
+
+        def loads(self, data):
+            self.decodes += 1
+            return super().loads(data)
+
+    guard, rows = make_guard(server.url, codec=(codec := Counting())), [{"id": pk, "tags": []} for pk in range(1000)]
+    make_local(guard, lambda: guard.get_or_load("hot", lambda: rows))
+    before = guard.engine.local.size
+    tracemalloc.start()
+    for _ in range(20):
+        guard.get_or_load("hot", Source())
+    gc.collect()
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    decodes = codec.decodes
+    assert guard.get_or_load("hot", Source()) == rows and codec.decodes == decodes
+    assert kept * 0.9 < guard.engine.local.size - before < kept * 1.5
