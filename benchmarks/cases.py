@@ -54,7 +54,9 @@ def _plain_read(ratio: float) -> tuple[Goal, ...]:
 
 
 _HOT = (Goal(1), Goal(10, ("django-redis",), "against django-redis"), Goal(2, DJANGO[-1:], "against django-cachex"))
-_BATCH = (Goal(1), Goal(2, ("django-redis",), "against django-redis"))
+_BATCH = (Goal(1, DJANGO[1:]), Goal(2, ("django-redis",), "against django-redis"))
+_WARM = partial(_calls, work.batches, is_warm=True, batch=5)
+_COLD = partial(_calls, work.batches, is_warm=False, batch=1)
 
 CASES = [
     Case("django page hit, added", page_hits, DJANGO, (Goal(2),), hot="sync"),
@@ -70,8 +72,12 @@ CASES = [
     Case("django set", _calls(work.set_), DJANGO, (Goal(1.2),)),
     Case("django incr", _calls(work.incr), DJANGO, (Goal(1.1),)),
     Case("django get_many of 20", _calls(work.get_many, batch=5), DJANGO, _plain_read(1.1)),
-    Case("django batch of 50, warm", _calls(work.batches, is_warm=True, batch=5), DJANGO, _BATCH, hot="sync"),
-    Case("django batch of 50, cold", _calls(work.batches, is_warm=False, batch=1), DJANGO, _BATCH),
+    Case("django batch of 50, warm", _WARM(), DJANGO, _BATCH, hot="sync"),
+    Case("django batch of 50, cold", _COLD(), (*DJANGO, "leases alone"), _BATCH),
+    Case("django batch of 1,000, warm", _WARM(count=1000, batch=1), DJANGO),
+    Case("django batch of 1,000, cold", _COLD(count=1000), DJANGO),
+    Case("django async batch of 50, warm", _WARM(call="aget_or_load_many"), DJANGO),
+    Case("django async batch of 50, cold", _COLD(call="aget_or_load_many"), DJANGO),
     Case("django aget", _calls(work.get, call="aget"), DJANGO, _plain_read(1)),
     Case("django aget, not pinned", _calls(work.get, call="aget"), PLAIN, pinned=False),
     Case("django aset", _calls(work.set_, call="aset"), DJANGO),
@@ -81,6 +87,8 @@ CASES = [
     Case("flask page hit, added", page_hits, FLASK, (Goal(2),), hot="sync"),
     Case("flask get", _calls(work.get), FLASK),
     Case("flask set", _calls(work.set_), FLASK),
+    Case("flask batch of 50, warm", _WARM(), FLASK, hot="sync"),
+    Case("flask batch of 50, cold", _COLD(), FLASK),
     Case("flask @cached", _calls(work.decorated), (*FLASK, "dogpile.cache"), hot="sync"),
     Case("flask memoize, with CACHE_TYPE", _calls(work.decorated, call="memoized"), FLASK, hot="sync"),
     Case("flask @cached async", _calls(work.decorated, call="acached"), (FLASK[0], *CASHEWS), hot="async"),
@@ -89,6 +97,8 @@ CASES = [
     Case("core hot aget_or_load", _calls(work.hot, call="aget_or_set"), (CORE[0], *CASHEWS), hot="async"),
     Case("core new key get_or_load", _calls(work.new_keys), CORE),
     Case("core new key aget_or_load", _calls(work.new_keys, call="aget_or_set"), (CORE[0], *CASHEWS)),
+    Case("core batch of 50, warm", _WARM(), CORE, hot="sync"),
+    Case("core batch of 50, cold", _COLD(), CORE),
     Case("core @cached", _calls(work.decorated), CORE, hot="sync"),
     Case("core @cached async", _calls(work.decorated, call="acached"), (CORE[0], *CASHEWS), hot="async"),
 ]

@@ -8,9 +8,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from . import sites
+from .floor import leases_alone
 
 TTL = 300
 _DJANGO_CALLS = ("get", "aget", "set", "aset", "delete", "incr", "get_many", "set_many", "get_or_set", "aget_or_set")
+_DJANGO_CALLS += ("aget_many", "aset_many")
 
 
 def _django(backend: str, url: str, options: Any = None, page_options: Any = None) -> SimpleNamespace:
@@ -25,7 +27,7 @@ def _django(backend: str, url: str, options: Any = None, page_options: Any = Non
 
         decorate, cache_view = cached(ttl=TTL, key="product:{pk}"), cached_view(TTL)
         extras = {"cached": decorate, "acached": decorate, "guard": cache.guard}
-        extras["get_or_load_many"] = cache.get_or_load_many
+        extras |= {"get_or_load_many": cache.get_or_load_many, "aget_or_load_many": cache.aget_or_load_many}
     else:
         from django.views.decorators.cache import cache_page
 
@@ -69,6 +71,7 @@ def _core(url: str) -> SimpleNamespace:
     return SimpleNamespace(
         get_or_set=partial(guard.get_or_load, ttl=TTL),
         aget_or_set=partial(guard.aget_or_load, ttl=TTL),
+        get_or_load_many=partial(guard.get_or_load_many, ttl=TTL),
         remote_get_or_set=partial(guard.get_or_load, ttl=TTL, local=False),
         cached=decorate,
         acached=decorate,
@@ -94,6 +97,7 @@ def _flask(url: str) -> SimpleNamespace:
         get=cache.get,
         set=cache.set,
         delete=cache.delete,
+        get_or_load_many=cache.get_or_load_many,
         cached=decorate,
         acached=decorate,
         memoized=_backend(url, "cacheguard_flask.GuardedCache", app).memoize(TTL),
@@ -109,7 +113,8 @@ def _flask_caching(url: str) -> SimpleNamespace:
     sites.flask_site(app, cache.cached(TTL))
     decorate = cache.cached(TTL, make_cache_key=lambda pk: f"product:{pk}")
     calls = {"get": cache.get, "set": cache.set, "delete": cache.delete, "memoized": cache.memoize(TTL)}
-    return SimpleNamespace(**calls, cached=decorate, wsgi=app, context=app.app_context)
+    calls["get_many"] = lambda keys: {key: each for key, each in cache.get_dict(*keys).items() if each is not None}
+    return SimpleNamespace(**calls, set_many=cache.set_many, cached=decorate, wsgi=app, context=app.app_context)
 
 
 def _dogpile(url: str) -> SimpleNamespace:
@@ -119,9 +124,13 @@ def _dogpile(url: str) -> SimpleNamespace:
     arguments = {"url": url, "redis_expiration_time": 2 * TTL, **lock}
     region = make_region().configure("dogpile.cache.redis", expiration_time=TTL, arguments=arguments)
     call = region.get_or_create
-    return SimpleNamespace(
-        get_or_set=call, remote_get_or_set=call, proxied_get_or_set=call, cached=region.cache_on_arguments()
-    )
+
+    def many(keys: list[str], load: Any) -> Any:
+        found = region.get_or_create_multi(keys, lambda *missing: list(map(load(missing).get, missing)))
+        return dict(zip(keys, found, strict=True))
+
+    calls = dict.fromkeys(("get_or_set", "remote_get_or_set", "proxied_get_or_set"), call)
+    return SimpleNamespace(**calls, get_or_load_many=many, cached=region.cache_on_arguments())
 
 
 def _cashews(url: str, local: bool) -> SimpleNamespace:
@@ -170,6 +179,7 @@ CONTENDERS = {
         _flask_caching, "flask_caching", "hiredis; `cached` with a key function, since `memoize` takes two round trips"
     ),
     "dogpile.cache": Contender(_dogpile, "dogpile", "hiredis; the distributed lock, polled every 10 ms, not 100"),
+    "leases alone": Contender(leases_alone, "cacheguard", "no cache: two bare scripts that lease and store a batch"),
     "cashews": Contender(
         partial(_cashews, local=False), "cashews", "hiredis, RESP2, no socket timeout or health check"
     ),

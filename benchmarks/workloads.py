@@ -150,18 +150,26 @@ def requests(api: Any, path: str) -> Steps:
     raise WrongResult("a cached page was rendered again")
 
 
-def batches(api: Any, is_warm: bool) -> Steps:
-    """Lists of 50 products. A peer gets them, loads those that are missing, and sets those."""
+def batches(api: Any, is_warm: bool, call: str = "get_or_load_many", count: int = 50) -> Steps:
+    """Lists of products. A peer that has no such call gets them, loads those that are missing, and sets those."""
 
-    def by_hand(keys: list[str], load: Callable[..., Any]) -> Any:
+    def get_or_load_many(keys: list[str], load: Callable[..., Any]) -> Any:
         found = api.get_many(keys)
         if missing := [key for key in keys if key not in found]:
             api.set_many(loaded := load(missing))
             found.update(loaded)
         return found
 
+    async def aget_or_load_many(keys: list[str], load: Callable[..., Any]) -> Any:
+        found = await api.aget_many(keys)
+        if missing := [key for key in keys if key not in found]:
+            await api.aset_many(loaded := load(missing))
+            found.update(loaded)
+        return found
+
+    read = getattr(api, call, aget_or_load_many if call.startswith("a") else get_or_load_many)
     while True:
-        expected = {f"product:{pk}": value("500 B", pk) for pk in itertools.islice(_ids, 50)}
+        expected = {f"product:{pk}": value("500 B", pk) for pk in itertools.islice(_ids, count)}
         load = _once(expected) if hasattr(api, "guard") else partial(lambda found, keys: found, expected)
-        step = getattr(api, "get_or_load_many", by_hand), (list(expected), load), expected
+        step = read, (list(expected), load), expected
         yield from itertools.repeat(step) if is_warm else [step]
