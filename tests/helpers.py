@@ -62,6 +62,11 @@ def waiting(guard, count):
     until(lambda: counted(guard, "waits") >= count)
 
 
+def queued(guard):
+    """The loads that wait for a slot in an outage."""
+    return sum(getattr(held, "awaits_slot", False) for held in [*guard.engine.leases.watchdog.kept])
+
+
 def healthy(guard):
     return all(guard.engine.store.servers().values()) and not guard.engine.store.backlog.active
 

@@ -48,6 +48,7 @@ class Lease:
     fence: float | None = None  # when a delayed delete falls due; the result must be gone by then
     context: Mapping[str, str | None] = {}  # what the load has read of who is asking
     cap: Semaphore | None = None  # the outage's cap on loads, if this lease holds or awaits a slot in it
+    awaits_slot = False
     fleet_slot: FleetSlot | None = None
     claimed = False  # held from a `get` to a `set`, not around a loader
     renders = False  # a claim that the framework holds around a render
@@ -210,6 +211,11 @@ class Leases(PerProcess):
         here = threading.get_ident()
         return any(
             isinstance(each, Lease) and (each.token, each.thread) == (token, here) for each in list(self.watchdog.kept)
+        )
+
+    def awaits_slot(self, token: bytes) -> bool:
+        return any(
+            isinstance(each, Lease) and each.token == token and each.awaits_slot for each in [*self.watchdog.kept]
         )
 
     async def store(self, io: IO, lease: Lease, entry: Entry, life: float, grace: float, overtaken: bool) -> bool:

@@ -67,8 +67,11 @@ class Outage(PerProcess):
         if lease.cap or any(not each.ended and (each.cap or not each.claimed) for each in holding.get()):
             return
         lease.cap = self.cap
-        if not self.cap.enter(lease) and not await self.cap.wait(io, lease, timeout):
-            raise Unavailable("Redis is unavailable, and too many loads are queued.")
+        if not self.cap.enter(lease):
+            lease.awaits_slot = True
+            if not await self.cap.wait(io, lease, timeout):
+                raise Unavailable("Redis is unavailable, and too many loads are queued.")
+            lease.awaits_slot = False
 
     def forgives(self, error: Exception) -> bool:
         """Whether a plain get or set may fail quietly: inside a load, code that caches for itself must go on."""

@@ -9,6 +9,7 @@ revoked. That is why an invalidation always wins. While Redis is away, the same 
 """
 
 import contextlib
+import math
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -400,6 +401,10 @@ class Read:
         if self.request.purpose in ("claim", "peek"):
             if isinstance(self.io, Batch) and lease.flight:
                 self.io.holds_claims = True
+            elif self.store is not self.reader.store and lease.flight and self.request.patience == math.inf:
+                # Its `set` is sure to come, and frees the slot. A `get` must not fail, so it goes on if it gets none.
+                with contextlib.suppress(Unavailable):
+                    await self.reader.outage.wait_for_slot(self.io, lease, self.request.source.policy.load_timeout)
             return Result(Unloaded(self, lease), "miss")
         try:
             try:

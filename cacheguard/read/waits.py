@@ -10,7 +10,7 @@ from cacheguard.config.policy import LEASE_SECONDS
 from cacheguard.errors import Unavailable
 from cacheguard.read import transactions
 from cacheguard.read.flights import Caller, Flight, FlightResult, Flights
-from cacheguard.read.leases import Leases, holding
+from cacheguard.read.leases import Leases, holding, running_loads
 from cacheguard.read.request import CLAIM_PATIENCE
 from cacheguard.runtime.exceptions import copy_exception
 from cacheguard.runtime.io import IO, Event
@@ -36,6 +36,8 @@ async def instead_of_waiting(io: IO, leases: Leases, caller: Caller, found: Foun
         return Next.OUST if own.claimed else Next.LOAD_BESIDE
     if not io.is_async and leases.is_loading_here(holder):
         return Next.LOAD_BESIDE  # on this thread's event loop, or below our signal handler
+    if any(lease.cap for lease in running_loads()) and leases.awaits_slot(holder):
+        return Next.LOAD_BESIDE  # in an outage. It may be our own slot that it waits for
     if holder[:1] == CLAIM and request.purpose != "claim" and monotonic() >= caller.began + CLAIM_PATIENCE:
         return Next.OUST
     if found.meta == UNCACHEABLE and (request.load.may_be_unshared or transactions.current()):

@@ -12,8 +12,8 @@ from cachelib.serializers import RedisSerializer
 
 from cacheguard import ConfigurationError, testing
 from cacheguard_flask import CacheGuard, cached_view, dashboard_blueprint
-from tests.helpers import Source, counted, healthy, make_local, results, start, waiting
-from tests.servers import ClusterSet, Redis, SentinelSet, until
+from tests.helpers import Source, counted, healthy, make_local, queued, results, start, waiting
+from tests.servers import ClusterSet, Redis, SentinelSet, free_port, until
 
 OURS = "cacheguard_flask.GuardedCache"
 
@@ -223,6 +223,17 @@ def test_it_serves_and_deletes_while_redis_is_down(make_cache, arguments):
         server.thaw()
         until(lambda: healthy(guard))
         assert price(1) == price_from(make_cache(CACHE_REDIS_URL=server.url), source)(1) == "new"
+
+
+def test_while_redis_is_down_requests_load_no_more_keys_at_once_than_the_cap(make_cache):
+    (app := flask.Flask("shop")).config["CACHEGUARD_OUTAGE_LOADS"] = 2
+    cache, source = make_cache(app=app, CACHE_REDIS_URL=f"redis://127.0.0.1:{free_port()}"), Source(held=True)
+    price, guard = price_from(cache, source), cache.cache.guard
+    app.add_url_rule("/<pk>", "price", cache.cached()(lambda pk: price(pk)))
+    crowd = [start(lambda pk: app.test_client().get(f"/{pk}").text, pk) for pk in range(6)]
+    until(lambda: source.calls == 2 and queued(guard) == 4)
+    source.release()
+    assert (results(crowd), source.calls) == (["v1"] * 6, 6) and not guard.engine.outage.cap.is_full
 
 
 def test_host_port_password_database_prefix_and_serializer(make_cache):

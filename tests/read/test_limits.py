@@ -5,8 +5,8 @@ import time
 import pytest
 
 from cacheguard import Unavailable, testing
-from tests.helpers import Source, results, start
-from tests.servers import Redis, until
+from tests.helpers import Source, queued, results, start
+from tests.servers import Redis, free_port, until
 
 
 def outcomes(guard, source, count, **policy):
@@ -78,3 +78,13 @@ def test_limits_hold_for_each_process_while_redis_is_away(make_guard):
     with Redis() as server:
         server.kill()
         assert outcomes(make_guard(server.url), Source(), 5, rate="2/minute").count("v1") == 2
+
+
+def test_in_an_outage_a_load_does_not_wait_for_one_that_waits_for_its_slot(make_guard):
+    guard, first = make_guard(f"redis://127.0.0.1:{free_port()}", outage_loads=1), Source(held=True)
+    outer = start(guard.get_or_load, "page", lambda: first() and guard.get_or_load("menu", lambda: "menu"))
+    assert first.entered.wait(10)
+    inner = start(guard.get_or_load, "menu", lambda: "menu")
+    until(lambda: queued(guard))
+    first.release()
+    assert [outer.result(10), inner.result(10)] == ["menu"] * 2
