@@ -23,7 +23,7 @@ from cacheguard.pages.host import WebHost
 from cacheguard.pages.jinja import jinja_extension, obstacle_in_jinja
 from cacheguard.pages.listener import Listener, names_a_user
 from cacheguard.pages.mappings import ignore, own_dict
-from cacheguard.pages.output import awaiting_view
+from cacheguard.pages.output import note_body
 from cacheguard.pages.packages import FRAMEWORKS, HIDE_NOTHING, PASS_TEMPLATES_ON
 from cacheguard.pages.page import Headers, Page, Rendered, keeps_parameter, refusal_headers, refusal_page, refusal_text
 from cacheguard.pages.passage import Passage, passing
@@ -63,12 +63,11 @@ __all__ = [
     "LOCALE", "Listener", "Load", "MISS", "MONITORS", "Model", "ModelRules", "OTHER_LOCALE", "OpenClaims",
     "PASS_TEMPLATES_ON", "Page", "Passage", "PolicyFields", "PolicySpec", "Recorder", "Rendered", "Result", "Routes",
     "SETTINGS", "SYNC", "Seconds", "SentinelService", "Server", "Servers", "Settings", "SharedQueries", "Site",
-    "StandIns", "Statement", "Topology", "Transaction", "VERBATIM", "Visit", "WebHost", "awaiting_view",
-    "beneath_checks", "by_identity", "classify", "commands", "describe", "digest", "escape_glob", "fill_blocks_after",
-    "fingerprint", "follower_of", "from_database", "from_url", "hands_result_on", "holding", "ignore", "inside",
-    "is_bare", "is_harmless", "jinja_extension", "keeps_parameter", "key_text", "layers_of", "module_of",
-    "names_a_user", "note_context", "note_unshared", "obstacle_in_jinja", "only_watches", "own_dict",
-    "passes_arguments_on", "passing", "refusal_headers", "refusal_page", "refusal_text", "rendering", "replacing",
-    "reraise_interruption", "run", "running_loads", "settings", "swap_class", "table_name", "uncached", "view_identity",
-    "watching",
+    "StandIns", "Statement", "Topology", "Transaction", "VERBATIM", "Visit", "WebHost", "beneath_checks", "by_identity",
+    "classify", "commands", "describe", "digest", "escape_glob", "fill_blocks_after", "fingerprint", "follower_of",
+    "from_database", "from_url", "hands_result_on", "holding", "ignore", "inside", "is_bare", "is_harmless",
+    "jinja_extension", "keeps_parameter", "key_text", "layers_of", "module_of", "names_a_user", "note_body",
+    "note_context", "note_unshared", "obstacle_in_jinja", "only_watches", "own_dict", "passes_arguments_on", "passing",
+    "refusal_headers", "refusal_page", "refusal_text", "rendering", "replacing", "reraise_interruption", "run",
+    "running_loads", "settings", "swap_class", "table_name", "uncached", "view_identity", "watching",
 ]  # fmt: skip

@@ -12,7 +12,16 @@ from django.templatetags import i18n, l10n, tz
 from django.utils.timezone import get_current_timezone
 from django.utils.translation import get_language
 
-from cacheguard.adapter import MONITORS, OTHER_LOCALE, PASS_TEMPLATES_ON, Block, fill_blocks_after, rendering, uncached
+from cacheguard.adapter import (
+    MONITORS,
+    OTHER_LOCALE,
+    PASS_TEMPLATES_ON,
+    Block,
+    fill_blocks_after,
+    note_body,
+    rendering,
+    uncached,
+)
 
 from . import private
 from .host import current_locale, in_locale
@@ -27,18 +36,23 @@ _PRINT_THEIR_CONTENT = frozenset({
 })  # fmt: skip
 
 
+def render_block(block: Block, request: Any) -> str:
+    return render_to_string(block.template, dict(block.values), request)
+
+
 def uncached_block(block: Block, request: Any, obstacle: Callable[[list[FrameType]], str]) -> str:
     whole, recorder = served.get(), rendering.get()
-    request, locale = request or (whole and whole.request), (get_language(), get_current_timezone())
+    request = private.django_request(request) if request else whole and whole.request  # which a hit has too
+    locale = get_language(), get_current_timezone()
     if recorder and recorder.locale != current_locale():
         recorder.refuse(OTHER_LOCALE)
 
     def any_obstacle(frames: list[FrameType]) -> str:  # a hit renders the block for its own request
-        return "another request" if whole and private.django_request(request) is not whole.request else obstacle(frames)
+        return "another request" if whole and request is not whole.request else obstacle(frames)
 
     def render(block: Block) -> str:
         with nullcontext() if locale == (get_language(), get_current_timezone()) else in_locale(*locale):
-            return render_to_string(block.template, dict(block.values), request)
+            return render_block(block, request)
 
     return uncached(block, render, any_obstacle)
 
@@ -64,3 +78,4 @@ def _prints(node: Any, expression: FilterExpression) -> bool:
 
 
 private.around_templates(fill_blocks_after)
+private.watch_bodies(note_body)

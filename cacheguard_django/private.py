@@ -22,7 +22,7 @@ from django.db.models import Model, QuerySet
 from django.db.models.sql.compiler import SQLCompiler
 from django.db.models.sql.constants import MULTI, SINGLE
 from django.db.transaction import Atomic, get_connection
-from django.http import HttpResponse
+from django.http import HttpResponse, HttpResponseBase
 from django.middleware import csrf
 from django.template import NodeList
 from django.utils import timezone
@@ -245,6 +245,18 @@ def around_templates(around: Callable[..., str]) -> None:
         return original(nodes, context)
 
     NodeList.render = render
+
+
+def watch_bodies(note: Callable[[Any, object], None]) -> None:
+    """`note(response, value)` is called for whatever becomes a response's body, or a part of it."""
+    original = HttpResponseBase.make_bytes
+
+    @functools.wraps(original)
+    def make_bytes(response: Any, value: object) -> bytes:
+        note(response, value)
+        return original(response, value)
+
+    HttpResponseBase.make_bytes = make_bytes
 
 
 def ninja_path(view: Any) -> Any:

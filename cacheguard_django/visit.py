@@ -12,7 +12,6 @@ from django.core.exceptions import BadRequest, PermissionDenied, SuspiciousOpera
 from django.core.signals import request_finished, request_started
 from django.http import Http404, HttpResponse, QueryDict
 from django.middleware.csrf import CsrfViewMiddleware, get_token
-from django.template.loader import render_to_string
 from django.utils.functional import LazyObject, SimpleLazyObject
 from django.utils.translation import get_language
 
@@ -37,6 +36,7 @@ from cacheguard.adapter import (
 )
 
 from . import private
+from .blocks import render_block
 from .host import current_locale
 from .served import has_other_middleware, middleware, routes, served, watch_inputs
 
@@ -142,7 +142,7 @@ class DjangoVisit(Visit):
         return get_token(self.request)
 
     def render_block(self, block: Block) -> str:
-        return render_to_string(block.template, dict(block.values), self.request)
+        return render_block(block, self.request)
 
     async def call_view(self, io: IO) -> Any:
         return await io.result(self._view(self.request, *self._args, **self.arguments))

@@ -43,7 +43,8 @@ def watching(recorder: Recorder, globals_: dict[str, Any]) -> Iterator[None]:
         yield
     finally:
         if _domain(globals_) not in (domain, None):  # the default one, at its first use, or the view's own
-            recorder.has_own_locale |= f"domain {_domain(globals_)}" != choice("domain", globals_)
+            own = {"domain": f"domain {_domain(globals_)}"}
+            recorder.has_own_locale |= _choices_from(before, own, globals_) != own
         new = dict(_chosen(globals_).items() - had_chosen.items())
         if recorder is not rendering.get():  # a block's choice: the page must be seen to make its own
             for name in new:

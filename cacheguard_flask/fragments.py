@@ -9,8 +9,9 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from markupsafe import Markup
 
-from cacheguard.adapter import Block, digest, jinja_extension, key_text, obstacle_in_jinja, uncached
+from cacheguard.adapter import Block, digest, jinja_extension, key_text, note_body, obstacle_in_jinja, uncached
 
+from . import private
 from .host import current_site
 
 
@@ -44,3 +45,4 @@ def render_block(block: Block) -> str:
 
 
 UncachedTag = jinja_extension(lambda block: uncached(block, render_block, obstacle_in_jinja))
+private.watch_bodies(note_body)

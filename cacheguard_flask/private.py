@@ -9,6 +9,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+import werkzeug
 from flask import Flask, Response
 from flask import globals as flask_globals
 from itsdangerous import URLSafeTimedSerializer
@@ -101,6 +102,19 @@ def intercept_dispatch(app: Flask, intercept: Callable[..., object]) -> None:
 def intercept_requests(app: Flask, intercept: Callable[..., object]) -> None:
     """It runs around every hook, once the URL is matched."""
     app.full_dispatch_request = functools.partial(intercept, app.full_dispatch_request)  # type: ignore[method-assign,assignment]
+
+
+def watch_bodies(note: Callable[[Any, object], None]) -> None:
+    """`note(response, value)` is called for whatever text or bytes become a response's body."""
+    original = werkzeug.Response.set_data
+
+    @functools.wraps(original)
+    def set_data(response: Any, value: Any) -> None:
+        note(response, value)
+        original(response, value)
+
+    werkzeug.Response.set_data = set_data  # type: ignore[method-assign,assignment]
+    werkzeug.Response.data = werkzeug.Response.data.setter(set_data)
 
 
 def watch_locale(on_use: Callable[[], object]) -> None:

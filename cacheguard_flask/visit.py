@@ -1,9 +1,7 @@
 """Tells the core what a Flask request holds, and what its view reads."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from inspect import iscoroutinefunction
 from itertools import takewhile
 from typing import Any
 
@@ -20,7 +18,6 @@ from cacheguard.adapter import (
     Recorder,
     Rendered,
     Visit,
-    awaiting_view,
     describe,
     fingerprint,
     keeps_parameter,
@@ -115,8 +112,7 @@ class FlaskVisit(Visit):
         return render_block(block)
 
     async def call_view(self, io: IO) -> Any:
-        view = functools.partial(awaiting_view, self._view) if iscoroutinefunction(self._view) else self._view
-        return self._to_caller(self._app.ensure_sync(view)(*self._args, **self.arguments))
+        return self._to_caller(self._app.ensure_sync(self._view)(*self._args, **self.arguments))
 
     def _to_caller(self, returned: Any) -> Any:
         return self._app.make_response(returned)

@@ -12,16 +12,18 @@ import secrets
 import sys
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
+from enum import Enum
 from types import FrameType
 from typing import Any
 
 from cacheguard.pages.callers import frames_from
 from cacheguard.pages.gaps import AROUND_A_BLOCK, NOT_STORABLE, Block
-from cacheguard.pages.output import followed
+from cacheguard.pages.output import follow
 from cacheguard.pages.recorder import rendering
 from cacheguard.read.leases import note_unshared, running_loads
 from cacheguard.runtime.interruptions import reraise_interruption
 
+_split_at_markers = re.compile("(uncached[0-9a-f]{32})").split
 # What renders each block of the innermost template, by its marker.
 _waiting: ContextVar[dict[str, Callable[[], str]]] = ContextVar("cacheguard.waiting_blocks")
 
@@ -41,7 +43,7 @@ def uncached(block: Block, render: Callable[[Block], str], obstacle: Callable[[l
         note_unshared()
     if values is None:
         return render(block)
-    marker, block = secrets.token_hex(16), block._replace(values=values)
+    marker, block = f"uncached{secrets.token_hex(16)}", block._replace(values=values)
     _waiting.get()[marker] = functools.partial(render, block)
     if recorder and not who:
         recorder.gaps.add_block(marker, block)
@@ -65,24 +67,41 @@ def fill_blocks_in(text: str) -> str:
 
 
 def _filled(text: str, waiting: Mapping[str, Callable[[], str]]) -> str:
-    pieces = re.split(f"({'|'.join(waiting)})", text)
-    if not (markers := pieces[1::2]):
+    pieces = _split_at_markers(text)
+    if not (places := [place for place in range(1, len(pieces), 2) if pieces[place] in waiting]):
         return text
-    renders, recorder = [waiting[marker] for marker in markers], rendering.get()
-    if recorder and not recorder.gaps.blocks.keys().isdisjoint(markers):
-        pieces[1::2] = recorder.gaps.texts_of(renders)
-        return followed(recorder, text, "".join(pieces))
-    pieces[1::2] = [render() for render in renders]
-    return type(text)("".join(pieces))
+    renders, recorder = [waiting[pieces[place]] for place in places], rendering.get()
+    if recorder and not any(pieces[place] in recorder.gaps.blocks for place in places):
+        recorder = None
+    texts = recorder.gaps.texts_of(renders) if recorder else [render() for render in renders]
+    for place, each in zip(places, texts, strict=True):
+        pieces[place] = each
+    filled = type(text)("".join(pieces))
+    if recorder:
+        follow(recorder, text, filled)
+    return filled
 
 
 def _as_they_are_now(values: Mapping[str, Any]) -> dict[str, Any] | None:
-    """A copy, since a loop goes on to change its own. A lazy value, such as the user, is read here, for the page."""
+    """A copy, since a loop goes on to change its own. None if a copy would not pass for them.
+
+    A lazy value, such as the user, is read here, for the page.
+    """
     try:
-        return pickle.loads(pickle.dumps(dict(values))) if values else {}
+        if not _is_a_value(dict(values)):  # pickling a paginator, for one, would load its whole table
+            return None
+        copy = pickle.loads(pickle.dumps(dict(values))) if values else {}
+        return copy if copy == values else None
     except Exception as error:
         reraise_interruption(error)
         return None
+
+
+def _is_a_value(thing: Any) -> bool:
+    """As opposed to an object that only equals itself."""
+    if isinstance(thing, dict | list | tuple | set):
+        return all(map(_is_a_value, thing.values() if isinstance(thing, dict) else thing))
+    return thing is None or isinstance(thing, Enum) or thing.__class__.__eq__ is not object.__eq__
 
 
 def _frames_in_template() -> list[FrameType]:

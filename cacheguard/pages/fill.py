@@ -11,10 +11,14 @@ from cacheguard.runtime.interruptions import reraise_interruption
 def filled(page: Page, visit: Visit, codec: Codec) -> Page | None:
     """None if this request has nothing to put into a gap."""
     try:
-        blocks = [gap.values is not None and decoded(gap, codec) for gap in page.gaps]
-    except Exception as error:  # a class has been renamed
+        return _filled(page, visit, codec)
+    except Exception as error:  # a class has been renamed, or a block fails, which its view may well catch
         reraise_interruption(error)
         return None
+
+
+def _filled(page: Page, visit: Visit, codec: Codec) -> Page | None:
+    blocks = [gap.values is not None and decoded(gap, codec) for gap in page.gaps]
     tokens = {gap.name: "" for gap in page.gaps if gap.values is None}
     for name in tokens:
         owner, _, attribute = name.partition(":")

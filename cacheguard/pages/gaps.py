@@ -9,6 +9,7 @@ import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from types import FrameType
 from typing import Any, NamedTuple
 
 from cacheguard.config.codecs import Codec
@@ -33,6 +34,14 @@ class Block(NamedTuple):
     values: Mapping[str, Any]
 
 
+class Output(NamedTuple):
+    """Of a template that has blocks."""
+
+    marked: str
+    filled: str  # with the texts that they have for this visitor
+    stack: dict[FrameType, int]  # at the template's end: see output.py
+
+
 class NotCut(Exception):
     """Its text says why the page cannot be stored."""
 
@@ -50,7 +59,8 @@ class Gaps:
         self._encoded: dict[str, str | None] = {}  # their values. None if they cannot be stored
         self.beside_page: Callable[[], AbstractContextManager[object]] = nullcontext  # see Visit.for_the_page
         self._texts: set[str] = set()  # that the blocks have for this visitor
-        self._marked = self._filled = ""  # the body, with markers and with those texts
+        self.outputs: list[Output] = []
+        self.body = Output("", "", {})  # the one that a response was made of
 
     def add_block(self, marker: str, block: Block) -> None:
         self.blocks[marker], self._encoded[marker] = block, _encoded(block, self.codec)
@@ -61,18 +71,15 @@ class Gaps:
         self._texts.update(map(str.strip, texts))
         return texts
 
-    def note_body(self, marked: str, filled: str) -> None:
-        """The framework is making a response of a template's output."""
-        self._marked, self._filled = marked, filled
-
     def with_markers(self, body: bytes, charset: str, rest: str) -> bytes:
         """The body must be the output of one template that had all the blocks, and the `rest` hold none of them."""
         if not self.blocks:
             return body
-        is_whole = self._filled.encode(charset, "replace") == body and all(each in self._marked for each in self.blocks)
+        marked, filled, _ = self.body
+        is_whole = filled.encode(charset, "replace") == body and all(each in marked for each in self.blocks)
         if not is_whole or any(len(text) > 2 and text in rest for text in self._texts):
             raise NotCut(AROUND_A_BLOCK)
-        return self._marked.encode(charset)
+        return marked.encode(charset)
 
     def cut(self, body: bytes, headers: list[tuple[str, str]]) -> tuple[bytes, list[tuple[str, str]], tuple[Gap, ...]]:
         """The body and the headers without the visitor's own parts, and where those were."""
@@ -116,7 +123,7 @@ def _traces(token: str) -> Iterator[bytes]:
         # Two letters of hex say as little as one of the others.
         size = 2 * _PIECE if form is forms[2] else _PIECE
         yield from [piece.lower() for piece in re.findall(b"[A-Za-z0-9]{%d}" % size, form)][: 8 if form is text else 2]
-    yield text.lower()
+    yield from (text.lower(), text[::-1].lower())  # its dashes may leave no piece that is long enough
 
 
 def _encoded(block: Block, codec: Codec) -> str | None:

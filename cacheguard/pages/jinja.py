@@ -8,15 +8,19 @@ from types import FrameType
 from typing import Any
 
 from cacheguard.pages.blocks import fill_blocks_after, fill_blocks_in
-from cacheguard.pages.callers import is_jinja_template
+from cacheguard.pages.callers import frames_from, is_jinja_template
 from cacheguard.pages.gaps import Block
 from cacheguard.runtime.flow import is_yielded_after_one_call
 
-_SUPER = "BlockReference.__call__"
+_SUPER, _KEEPS_OUTPUT = "BlockReference.__call__", "_get_default_module"
+_WITHOUT_CONTEXT = (
+    "The uncached block {!r} is in a template that is included or imported without context. Jinja would show one "
+    "visitor's output to all: include it with context."
+)
 
 
 def jinja_extension(render: Callable[[Block], str]) -> type:
-    from jinja2 import ext, nativetypes, nodes
+    from jinja2 import TemplateRuntimeError, ext, nativetypes, nodes
 
     class UncachedTag(ext.Extension):
         tags = {"uncached"}
@@ -44,6 +48,8 @@ def jinja_extension(render: Callable[[Block], str]) -> type:
             return nodes.CallBlock(call, [], [], []).set_lineno(line)  # unlike an Output, it skips `finalize`
 
         def render(self, template: str, values: dict[str, Any], caller: object) -> str:
+            if any(frame.f_code.co_name.startswith(_KEEPS_OUTPUT) for frame in frames_from(sys._getframe())):
+                raise TemplateRuntimeError(_WITHOUT_CONTEXT.format(template))
             return render(Block(str(template), values))
 
     return UncachedTag

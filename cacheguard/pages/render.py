@@ -101,6 +101,8 @@ class Render(_Replay):
             rendered = await visit.render(io, recorder)
         finally:
             rendering.reset(outer)
+            for output in gaps.outputs:  # or the view's variables would last until a garbage collection
+                output.stack.clear()
         await visit.blocking(io, recorder.hear_the_unread)
         for name, nonce in nonces.items():
             if made := visit.made_nonce(nonce):

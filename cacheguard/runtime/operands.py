@@ -16,26 +16,40 @@ _TAKE_NOTHING = (
 )  # fmt: skip
 _GIVE_NOTHING = ("POP_", "STORE_", "JUMP_IF", "RETURN_", "RAISE_")
 _NEVER_GO_ON = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
-_LEARN_NOTHING = ("RETURN_VALUE", "POP_TOP", "IS_OP")
+_LEARN_NOTHING = ("POP_TOP", "IS_OP")
 
 Place = int | str  # of the value: its depth in the stack, from 1, or a local variable
 
 
 @functools.lru_cache(1024)
 def only_hands_on(code: CodeType, source: int | tuple[str, ...], now: int) -> bool:
-    """Whether a function that is at the offset `now` does nothing with a value but return it or use it there.
+    """Whether a function that is at the offset `now`, or has returned there, does nothing else with a value.
 
     The value is the result of the instruction at the offset `source`, or in those parameters.
     """
     steps = _Steps(code)
-    starts: list[tuple[int, Place]] = (
-        [(steps.after_result_of(steps.at(source)), 1)] if isinstance(source, int) else [(0, name) for name in source]
-    )
+    if is_in_a_loop(code, now) or not {"locals", "vars"}.isdisjoint(code.co_names):
+        return False
     here = steps.at(now)
+    starts: list[tuple[int, Place]]
+    if isinstance(source, int):
+        starts = [(steps.after_result_of(steps.at(source)), 1)]
+    elif any(here in steps.reached_from(index) for index in steps.assigning(source)):
+        return False  # it got there by a way that we have not followed
+    else:
+        starts = [(0, name) for name in source]
     later = steps.reached_from(here)
     return not any(
         taker != here and (taker in later or here in steps.reached_from(taker)) for taker in steps.takers(starts)
     )
+
+
+@functools.lru_cache(1024)
+def is_in_a_loop(code: CodeType, offset: int) -> bool:
+    """Whether the instruction at this offset can run again once it has given its result."""
+    steps = _Steps(code)
+    index = steps.at(offset)
+    return not steps.returns(index) and index in steps.reached_from(steps.after_result_of(index))
 
 
 class _Steps:
@@ -55,6 +69,12 @@ class _Steps:
             return index + 1
         end = self._index[self._steps[index].argval]
         return end + (self._steps[end].opname == "END_SEND")
+
+    def returns(self, index: int) -> bool:
+        return self._steps[index].opname.startswith(_NEVER_GO_ON)
+
+    def assigning(self, names: tuple[str, ...]) -> list[int]:
+        return [index for index, step in enumerate(self._steps) if step.opname[:6] == "STORE_" and step.argval in names]
 
     def reached_from(self, index: int) -> set[int]:
         found, queue = set[int](), [index]
@@ -103,8 +123,8 @@ class _Steps:
         return [] if step.opname in _LEARN_NOTHING or step.opname.endswith("_NONE") else None
 
     def _is_asked_its_type(self, index: int) -> bool:
-        before = self._steps[index - 1]
-        return before.opname == "LOAD_GLOBAL" and before.argval == "isinstance"
+        before, after = self._steps[index - 1], self._steps[index + 1]
+        return before.opname == after.opname == "LOAD_GLOBAL" and before.argval == "isinstance"
 
     def _following(self, index: int) -> Iterator[tuple[int, bool]]:
         """With whether it jumps to get there."""

@@ -9,6 +9,7 @@ import unittest.mock
 import django
 import jinja2
 import pytest
+import rest_framework.response
 from asgiref.sync import sync_to_async
 from django import shortcuts
 from django.contrib.auth.decorators import login_required, permission_required, user_passes_test
@@ -32,6 +33,7 @@ from django.views.decorators.clickjacking import xframe_options_exempt
 from django.views.decorators.csrf import csrf_protect, ensure_csrf_cookie
 from rest_framework import authentication, exceptions, permissions, viewsets
 from rest_framework.decorators import api_view
+from rest_framework.renderers import TemplateHTMLRenderer
 from rest_framework.response import Response
 from rest_framework.views import APIView
 
@@ -480,6 +482,21 @@ def test_an_async_view_that_renders_its_blocks_in_a_thread(route, makes):
     second = [asyncio.run(member(name, AsyncClient).get("/page")) for name in "ab"][1]
     expected = (200, True) if makes == "a response" else (403, False)
     assert (second.status_code, second["Cache-Status"] == HIT) == expected and second.content == b"b"
+
+
+def test_under_rest_framework_a_block_gets_djangos_request(route):
+    django_urls.templates["page"] = "{% load cacheguard %}{% uncached 'b' %}"
+    django_urls.templates["b"] = "{{ request.GET.q }}{{ request.query_params.q }}"
+
+    class Html(APIView):
+        renderer_classes = [TemplateHTMLRenderer]
+
+        def get(self, request):
+            return rest_framework.response.Response({}, template_name="page")
+
+    route("page", cached_view(Html.as_view())), route("bare", Html.as_view())
+    responses = [Client().get(f"{path}?q=1") for path in ("/page", "/page", "/bare")]
+    assert [r.content for r in responses] == [b"1"] * 3 and responses[1]["Cache-Status"] == HIT
 
 
 def test_a_user_whom_middleware_keeps_in_a_thread_local_is_seen_there(route):

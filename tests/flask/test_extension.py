@@ -318,12 +318,26 @@ def test_a_decorator_outside_the_cache_gets_the_gaps_filled(make_app, body):
     ]
 
 
-def test_an_async_view_shares_the_page_around_a_block(make_app):
-    app = make_app()
+class WithName(flask.views.MethodView):
+    async def get(self):
+        return with_name()
+
+
+@pytest.mark.parametrize("view", [with_name_later, WithName.as_view("page")], ids=range(2))
+def test_an_async_view_shares_the_page_around_a_block(make_app, view):
+    app = make_app(VIEWS={"page": 60})
     app.jinja_loader = jinja2.DictLoader({"name.html": "{{ request.args.name }}"})
-    app.add_url_rule("/page", "page", cached_view(with_name_later))
+    app.add_url_rule("/page", "page", view)
     responses = [app.test_client().get(f"/page?name={name}") for name in "ab"]
     assert [(r.text, r.headers["Cache-Status"]) for r in responses] == [("a", STORED), ("b", HIT)]
+
+
+@pytest.mark.parametrize("text", ["{% include 'part' without context %}", "{% import 'part' as part %}{{ part }}"])
+def test_a_block_whose_output_jinja_would_keep_for_all_is_an_error(make_app, text):
+    app = make_app()
+    app.jinja_loader = jinja2.DictLoader({"part": "{% uncached 'name.html' %}", "name.html": "{{ request.args.name }}"})
+    with app.test_request_context("/?name=a"), pytest.raises(jinja2.TemplateRuntimeError, match="with context"):
+        flask.render_template_string(text)
 
 
 def german_in(place):
@@ -345,6 +359,11 @@ def test_a_block_in_another_language_than_a_hit_would_choose(make_app, place):
     app.jinja_loader = jinja2.DictLoader({"name.html": "{{ decimal(1.5) }}"})
     app.add_url_rule("/page", "page", cached_view(lambda: german_in(place)))
     assert [app.test_client().get("/page").text for _ in range(2)] == ["1,5"] * 2
+
+
+def test_a_view_may_choose_translations_in_an_app_without_babel(make_app):
+    (app := make_app()).add_url_rule("/page", "page", cached_view(lambda: flask_babel.Domain().as_default() or "ok"))
+    assert app.test_client().get("/page").text == "ok"
 
 
 def test_a_block_with_the_translations_that_its_view_chose(make_app):

@@ -9,10 +9,13 @@ import json
 import pickle
 import re
 import threading
+import xmlrpc.client
 from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import quote
 
+import flask
 import pytest
+import werkzeug
 from django.http import HttpResponse
 from django.utils.functional import SimpleLazyObject
 from flask import Response
@@ -86,6 +89,12 @@ def test_a_token_that_the_view_changes_keeps_the_page_out(site, kind, change):
     assert [f"changes or hides a {kind}" in site.get().cache for _ in range(2)] == [True, True]
 
 
+def test_a_reversed_nonce_is_known_however_many_dashes_it_has(site):
+    site.before(lambda r: setattr(r.request, "csp_nonce", "abcdef-ghijkl_mnopqr-st"))
+    site.page(lambda r: r.request.csp_nonce + r.request.csp_nonce[::-1])
+    assert "changes or hides a CSP nonce" in site.get().cache
+
+
 def test_a_visitors_own_token_in_a_comment_is_no_gap(site, accepts):
     comments = []
     site.page(lambda r: r.csrf(), path="form", cached=False)
@@ -154,6 +163,40 @@ def test_a_value_that_cannot_be_stored(site):
     assert [(seen.body, "cannot be stored" in seen.cache) for seen in (site.get(), site.get())] == [("1", True)] * 2
 
 
+def test_an_object_that_no_copy_would_equal_is_given_as_it_is_and_never_pickled(site):
+    class Tab:
+        def __reduce__(self):
+            pickled.append(self)
+
+    tab, pickled = Tab(), []
+    site.before(lambda r: setattr(r.request, "tab", tab))
+    site.templates["b"] = "{% if tab == request.tab %}current{% endif %}"
+    for path in ("page", "bare"):
+        site.page(lambda r: r.render("{% uncached 'b' tab=tab %}", tab=tab), path=path, cached=path == "page")
+    assert [site.get(path).body for path in ("/page", "/page", "/bare")] == ["current"] * 3 and not pickled
+
+
+def test_a_block_that_fails_for_one_visitor_fails_within_the_view(site):
+    class Name:
+        def __init__(self, name):
+            self.name = name
+
+        def __str__(self):
+            return {"a": "a"}[self.name]
+
+    def view(r):
+        try:
+            return r.render("{% uncached 'b' %}")
+        except KeyError:
+            return "nobody"
+
+    site.templates["b"] = "{{ request.name }}"
+    site.before(lambda r: setattr(r.request, "name", Name(r.request.headers["X-Request-Id"])))
+    site.page(view)
+    seen = [site.get(headers={"X-Request-Id": name}) for name in "aba"]
+    assert [each.body for each in seen] == ["a", "nobody", "a"] and seen[2].cache == HIT
+
+
 def dialect(r, django, jinja):
     return django if hasattr(r.request, "META") else jinja
 
@@ -165,6 +208,12 @@ def in_template(django, jinja):
 def read_back(r, tag):
     response = dialect(r, HttpResponse, Response)(r.render(tag))
     response.headers["A"] = len(response.content if isinstance(response, HttpResponse) else response.data)
+    return response
+
+
+def copy_length(r, tag):
+    response = r.respond(r.render(tag))
+    response.headers["A"] = response.headers.get("Content-Length", "")
     return response
 
 
@@ -212,6 +261,29 @@ def searched_in_another_thread(r, tag):
         return r.respond(*pool.submit(contextvars.copy_context().run, part).result())
 
 
+def searched_by_the_caller(r, tag):
+    def page():
+        text = r.render(tag)
+        return r.respond(text), text
+
+    response, text = page()
+    response.status_code = 403 if STAFF.search(text) else 200
+    return response
+
+
+def searched_in_a_pipeline(r, tag):
+    for step in (r.render, lambda text: text.upper() if STAFF.search(text) else text, r.respond):
+        tag = step(tag)
+    return tag
+
+
+def read_back_as_another_class(r, tag):
+    text = r.render(tag)
+    response = HttpResponse(text) if hasattr(r.request, "META") else flask.make_response(werkzeug.Response(text))
+    response.status_code = 403 if b"yz" in b"".join(getattr(response, "response", response)) else 200
+    return response
+
+
 def read_back_by_a_helper(r, tag):
     def check(answer):
         answer.status_code = 403 if b"yz" in b"".join(getattr(answer, "response", answer)) else 200
@@ -230,9 +302,14 @@ AROUND = {
             searched_afterwards,
             searched_in_a_closure,
             searched_in_another_thread,
+            searched_by_the_caller,
+            searched_in_a_pipeline,
             read_back_by_a_helper,
+            read_back_as_another_class,
         )
     },
+    "of its exact type": lambda r, tag: xmlrpc.client.dumps((r.render(tag)[:] if dialect(r, 1, 0) else r.render(tag),)),
+    "its length copied": copy_length,
     "pickled": lambda r, tag: pickle.loads(pickle.dumps(HttpResponse(r.render(tag)))).content.decode(),
     "json": lambda r, tag: json.dumps(r.render(tag)),
     "capitals": lambda r, tag: r.render(tag).upper(),
@@ -287,7 +364,7 @@ def test_whatever_happens_around_a_block_each_visitor_gets_what_one_call_of_the_
         assert site.renders == before + 1 and "stored=?0" in seen.cache
         bare = member("/bare")
         assert (seen.status, seen.body, seen.headers.get("A")) == (bare.status, bare.body, bare.headers.get("A"))
-        assert case == "dropped" or name in seen.body.lower()
+        assert case == "dropped" or name in seen.body.lower() or seen.status == 403
 
 
 def kept_in_a_variable(r, tag):
