@@ -1,8 +1,9 @@
 """`@cached_view`, and the caching of views that only CACHEGUARD_VIEWS names."""
 
 import functools
+import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import takewhile
 from typing import Any, NamedTuple, TypeVar, Unpack, overload
 
@@ -160,6 +161,15 @@ def _hook_handlers(cls: Any) -> None:
                 setattr(cls, name, beneath_checks(method, hook) or hook(method))
 
 
+def _decorated_too_late(app: Flask) -> Iterator[str]:
+    for endpoint, routed in app.view_functions.items():
+        function = inspect.unwrap(routed)
+        named = getattr(function, "__globals__", {}).get(getattr(function, "__name__", ""))
+        if inspect.isfunction(named) and declaration_of(named) and not declaration_of(routed):
+            if named not in app.view_functions.values():
+                yield f"The view {endpoint} is not cached: put @cached_view below its route decorator."
+
+
 def intercept(app: Flask, site: Site) -> None:
     """Count each request, watch its hooks, cache the views that VIEWS names, and answer refusals."""
     routes = app.extensions[ROUTES] = Routes()
@@ -167,8 +177,9 @@ def intercept(app: Flask, site: Site) -> None:
 
     @functools.cache
     def check_once() -> None:
-        for message in site.pages.unmatched_rules():
-            logging.getLogger("cacheguard").warning("CACHEGUARD_%s", message)
+        unmatched = [f"CACHEGUARD_{each}" for each in site.pages.unmatched_rules()] if site.names_views else []
+        for message in [*unmatched, *_decorated_too_late(app)]:
+            logging.getLogger("cacheguard").warning("%s", message)
 
     def handle(original: Callable[..., object], *given: object) -> object:
         context, begun, status, on_close = private.request_context(), site.costs.begin(), 500, None
@@ -201,8 +212,7 @@ def intercept(app: Flask, site: Site) -> None:
             if request.routing_exception or request.method not in ("GET", "HEAD"):
                 return original(*given)
             view = app.view_functions[request.endpoint or ""]
-            if site.names_views:
-                check_once()
+            check_once()
             if declaration_of(view):
                 return original(*given)
             if site.names_views and site.pages.view(request.endpoint or ""):

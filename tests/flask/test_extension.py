@@ -392,6 +392,14 @@ def test_a_translated_page_is_shared_around_a_translated_block(make_app, text):
     assert [r.headers["Cache-Status"] for r in seen] == [STORED, STORED, HIT, HIT]
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_cache_above_the_route_is_told_of(make_app, caplog, order):
+    decorators = "".join(["@cached_view(60)\n", "@app.route('/page')\n"][::order])
+    exec(f"{decorators}def page(): return ''", {"app": (app := make_app()), "cached_view": cached_view})
+    app.test_client().get("/page")
+    assert ("The view page is not cached: put @cached_view below" in caplog.text) == (order == 1)
+
+
 def test_no_marker_reaches_jinjas_finalize(make_app):
     app = make_app()
     app.jinja_loader, app.jinja_env.finalize = jinja2.DictLoader({"name": "{{ request.args.name }}"}), str.upper
