@@ -54,22 +54,22 @@ class Collector:
         yield GaugeMetricFamily("cacheguard_unsent_invalidations", "Those that wait to be sent to Redis", unsent)
         if not stats["complete"] or stats["being_restored"]:
             return  # lower counts would pass for a reset, and then for a spike
-        reads = CounterMetricFamily("cacheguard_reads", "Guarded reads", labels=["policy", "source", "result"])
+        of_sources, ledger = ["ledger", "policy", "source"], stats["ledger"]
+        reads = CounterMetricFamily("cacheguard_reads", "Guarded reads", labels=[*of_sources, "result"])
         counters = {
-            name: CounterMetricFamily(f"cacheguard_{name}", text, labels=["policy", "source"])
-            for name, text in _COUNTERS.items()
+            name: CounterMetricFamily(f"cacheguard_{name}", text, labels=of_sources) for name, text in _COUNTERS.items()
         }
         for source in stats["sources"]:
-            labels = [source["policy"], source["source"]]
+            labels = [ledger, source["policy"], source["source"]]
             for name in _READS:
                 reads.add_metric([*labels, name], source["counts"][name])
             for name, family in counters.items():
                 family.add_metric(labels, source["counts"][name])
         yield from (reads, *counters.values())
         for name, text in _OF_VIEWS.items():
-            family = CounterMetricFamily(f"cacheguard_view_{name}", text, labels=["view"])
+            family = CounterMetricFamily(f"cacheguard_view_{name}", text, labels=["ledger", "view"])
             for view in stats["views"]:
-                family.add_metric([view["view"]], view["counts"][name])
+                family.add_metric([ledger, view["view"]], view["counts"][name])
             yield family
         breakers = GaugeMetricFamily("cacheguard_breaker_open", "Whether it is open in any worker", labels=["source"])
         for name, is_open in stats["breakers"].items():

@@ -130,6 +130,7 @@ class Monitor(PerProcess):
             ledger.spans, history = {}, self._shared.last_known().history_until_now(is_gap=True)
         stats = self._summary(ledger, reports)
         stats.update(history=history, complete=not trouble, trouble=trouble, being_restored=ledger.is_being_restored)
+        stats["ledger"] = ledger.name
         stats["servers"] |= self._store.servers()
         alerts = [
             *of_workers(stats["servers"], stats["unsent_invalidations"], trouble),

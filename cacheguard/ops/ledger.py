@@ -32,6 +32,8 @@ class Ledger:
     memory: dict[str, Any] = field(default_factory=dict)  # of the alerts
     clock: float = 0.0
     spans: dict[str, Totals] = field(default_factory=dict)
+    name: str = ""  # totals under one name never fall
+    epoch: str = ""  # of the server from which it was last read
     restored_at: float = -_RESTORING
     now: float = 0.0  # by its clock. Whoever reads it sets this
 

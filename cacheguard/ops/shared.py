@@ -5,6 +5,7 @@ when Redis loses its data, those who have a copy notice, and put it back.
 """
 
 import json
+import secrets
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from cacheguard.ops.ledger import Ledger
 from cacheguard.runtime.io import SYNC, run
 from cacheguard.runtime.threads import Clock
 from cacheguard.stores.base import Store
+from cacheguard.stores.entry import Found
 from cacheguard.stores.keys import OURS
 
 LEDGER_MS = 7 * 86_400_000
@@ -25,6 +27,7 @@ class _Copy(NamedTuple):
     sum: int = 0
     clock: float = 0.0
     ahead: float | None = None  # of the ledger's clock over this process's
+    name: str = ""
 
 
 class SharedFigures:
@@ -55,6 +58,8 @@ class SharedFigures:
         ledger = Ledger.parse(_parsed(found.data, dict), max(LEDGER_MS - found.ttl, 0) / 1000)
         workers = run(self._store.admitted(SYNC, f"{self._name}:workers"))
         reports = list(filter(None, self.read(*(f"worker:{worker}" for worker in workers))))
+        name = _name_for(ledger, found, copy, sum_seen)
+        is_renamed, ledger.name, ledger.epoch = name != ledger.name, name, found.epoch.decode()
         if has_gone_back := copy.clock > ledger.clock:
             ledger.carry_on_from(self._opened(copy))
         if copy.ahead is not None:
@@ -66,6 +71,7 @@ class SharedFigures:
             is_short |= ledger.merge(ours)
         if is_short:
             ledger.restored_at = ledger.now
+        if is_short or is_renamed:
             self.store(ledger)
         return ledger, reports
 
@@ -75,7 +81,7 @@ class SharedFigures:
         self.write("sum", {"sum": self._copy.sum, "alerts": len(ledger.alerts)}, LEDGER_MS)
 
     def keep(self, ledger: Ledger) -> str:
-        copy = _Copy(json.dumps(vars(ledger)), ledger.sum, ledger.clock, ledger.now - self._clock.now())
+        copy = _Copy(json.dumps(vars(ledger)), ledger.sum, ledger.clock, ledger.now - self._clock.now(), ledger.name)
         self._copy, self._sum_seen = copy, 0
         return copy.text
 
@@ -89,6 +95,14 @@ class SharedFigures:
 
     def _write_text(self, part: str, text: str, ms: int, only_new: bool = False) -> bool:
         return run(self._store.remember(SYNC, f"{self._name}:{part}", text.encode(), ms, only_new))
+
+
+def _name_for(stored: Ledger, found: Found, copy: _Copy, sum_seen: int) -> str:
+    """Totals that were lost may yet come back, so they go on under their old name only by way of a copy."""
+    if copy.sum > stored.sum:
+        return copy.name
+    may_be_a_dump = not copy.sum and stored.epoch not in ("", found.epoch.decode())
+    return secrets.token_hex(4) if found.data is None or may_be_a_dump or sum_seen > stored.sum else stored.name
 
 
 def _parsed(data: bytes | None, kind: type) -> Any:

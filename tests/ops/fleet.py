@@ -30,8 +30,14 @@ class Fleet:
         return [alert.resolved for alert in self.alerts if alert.kind == kind]
 
 
-def metric(guard, name):
-    """Its samples, by their labels' values."""
+def samples(guard, name):
     families = text_string_to_metric_families(prometheus.render(guard).decode())
-    samples = (sample for family in families for sample in family.samples if sample.name == name)
-    return {" ".join(sample.labels.values()): sample.value for sample in samples}
+    return [sample for family in families for sample in family.samples if sample.name == name]
+
+
+def metric(guard, name):
+    """Its samples, by the values of their labels other than the ledger's name."""
+    return {
+        " ".join(value for label, value in sample.labels.items() if label != "ledger"): sample.value
+        for sample in samples(guard, name)
+    }

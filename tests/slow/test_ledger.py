@@ -2,11 +2,12 @@
 
 import json
 import time
+from collections import defaultdict
 
 import pytest
 
 from tests.helpers import make_local, run_script
-from tests.ops.fleet import Fleet, metric
+from tests.ops.fleet import Fleet, metric, samples
 from tests.servers import ClusterSet, Redis, SentinelSet, until
 from tests.web import site_environment
 
@@ -48,6 +49,29 @@ def test_counters_never_fall_when_redis_loses_its_data(make_guard, loss):
         assert {*seen} <= {None, 60} and seen[-2:] == [60, 60]
         fleet.ticks(2, load(1))
         assert loads(make_guard(server.url)) == 64
+
+
+@pytest.mark.parametrize("loss", ["flush", "an old dump"])
+def test_no_series_falls_or_jumps_when_a_new_worker_is_the_first_to_be_scraped_after_a_loss(make_guard, loss):
+    series = defaultdict(list)
+
+    def scrape(guard):
+        for sample in samples(guard, "cacheguard_loads_total"):
+            series[sample.labels["ledger"]].append(sample.value)
+
+    with Redis() as server:
+        (fleet := Fleet(make_guard(server.url))).ticks(2, load(5))
+        server.client.save()
+        fleet.ticks(2, load(5))
+        scrape(fleet.guard)
+        server.client.flushall() if loss == "flush" else (server.kill(), server.start())
+        Fleet(new := make_guard(server.url))
+        load(1)(new), new.parts.monitor._publish(), scrape(new)
+        until(lambda: is_up(fleet))
+        for _ in range(6):
+            fleet.ticks(1), scrape(new), scrape(fleet.guard)
+    first, second = series.values()
+    assert (first[0], {*first[1:]}, second) == (20, {21}, [1 if loss == "flush" else 11])
 
 
 def test_an_outage_is_a_gap_in_the_history_and_then_a_recovery(make_guard):
