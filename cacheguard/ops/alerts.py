@@ -38,7 +38,7 @@ def judge(stats: dict[str, Any], memory: dict[str, Any], limits: Thresholds) -> 
     history = stats["history"]
     alerts = [
         *_hot_keys(stats["hot_keys"], memory, limits),
-        *_leases(history, limits),
+        *_leases(history, stats["sources"], limits),
         *_surge(history, memory, limits),
         *failures(stats, limits),
         *_unshared(stats["views"]),
@@ -47,7 +47,8 @@ def judge(stats: dict[str, Any], memory: dict[str, Any], limits: Thresholds) -> 
         if is_open:
             alerts.append(Alert("breaker_open", name, f"The breaker of {name} is open: its source is slow or failing."))
     for name in stats["outdated_filters"]:
-        alerts.append(Alert("filter_outdated", name, f"The filter {name} did not know a row that exists."))
+        message = f"The filter {name} did not know a row that exists. Have the code that makes rows add them to it."
+        alerts.append(Alert("filter_outdated", name, message))
     return alerts
 
 
@@ -117,13 +118,15 @@ def _hot_keys(hot_keys: list[dict[str, Any]], memory: dict[str, Any], limits: Th
     return alerts
 
 
-def _leases(history: list[dict[str, float]], limits: Thresholds) -> list[Alert]:
+def _leases(history: list[dict[str, float]], sources: list[dict[str, Any]], limits: Thresholds) -> list[Alert]:
     recent = history[-10:]
     waits, leases = sum(tick["waits"] for tick in recent), sum(tick["leases"] for tick in recent)
     crowded = sum(tick["waits"] > limits.lease_failures * (tick["waits"] + tick["leases"]) for tick in recent)
     if crowded < 5 or waits < 50 or waits / (waits + leases) <= limits.lease_failures:
         return []
-    return [Alert("lease_contention", "", f"{waits / (waits + leases):.0%} of lease attempts fail and have to wait.")]
+    worst = max(sources, key=lambda each: each["last_minute"]["waits"])["source"]
+    share = f"{waits / (waits + leases):.0%} of misses wait for another caller's load, most of them for {worst}."
+    return [Alert("lease_contention", "", f"{share} Give its policy a longer ttl, or stale.")]
 
 
 def _surge(history: list[dict[str, float]], memory: dict[str, Any], limits: Thresholds) -> list[Alert]:

@@ -66,7 +66,7 @@ def test_lease_attempts_that_keep_failing(fleet):
         results(callers)
 
     fleet.ticks(7, crowd)
-    assert fleet.told("lease_contention") == [False]
+    assert fleet.told("lease_contention") == [False] and "most of them for default." in fleet.alerts[0].message
     fleet.ticks(10)
     assert fleet.told("lease_contention") == [False, True]
 
