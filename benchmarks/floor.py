@@ -1,4 +1,4 @@
-"""The least that a cold batch can cost if each key has a lease: two scripts for all keys, and no other work."""
+"""What a cold batch costs with our keys, a lease and a meta beside each value: two scripts, and no other work."""
 
 import pickle
 from types import SimpleNamespace

@@ -12,7 +12,7 @@ from typing import Any
 from flask import Flask, has_request_context
 from flask_caching.backends.rediscache import RedisCache
 
-from cacheguard.adapter import MISS, SYNC, VERBATIM, Site, escape_glob, run
+from cacheguard.adapter import MISS, SYNC, VERBATIM, Site, escape_glob, own_dict, run
 
 from . import private
 from .connections import redis_cache, topology_for
@@ -65,7 +65,8 @@ class GuardedCache(private.RedisClients, RedisCache):
         if (frame := private.decorator_calling("get")) is None:
             return run(self._values.get(SYNC, str(key), full, None))
         if (value := self._values.local(full, VERBATIM)) is MISS:
-            value = run(self._values.claim(SYNC, str(key), full, private.cached_name(frame), has_request_context()))
+            environ = own_dict(private.request_context().request)["environ"] if has_request_context() else None
+            value = run(self._values.claim(SYNC, str(key), full, private.cached_name(frame), environ))
         _was_found.set(value is not MISS)
         return None if value is MISS else value
 

@@ -18,6 +18,7 @@ _OF_AN_OUTAGE = "~"  # starts a version that Redis has not seen
 class Versions:
     def __init__(self, engine: Engine) -> None:
         self._engine, self._load = engine, Load(self._new)
+        self._load.asks_source = False
         self._unseen: dict[str, str] = {}  # the keys of the last of those
 
     def get(self, key: str, full: str) -> str:

@@ -46,16 +46,18 @@ class _Walk:
             return None
         if kind is uuid.UUID:
             return self.copier(value.int, depth)
-        if kind not in (dict, list, set, tuple, frozenset) or depth > _MAX_DEPTH:
+        if kind in (tuple, frozenset) and not is_new:
+            return None
+        if kind not in (dict, list, tuple, frozenset) or depth > _MAX_DEPTH:  # a set's copy may have another order
             raise _NotPlain
-        # A dict's keys, and the members of a set or a tuple, are not replaced in a copy.
+        # A dict's keys, and the members of a tuple, are not replaced in a copy.
         if kind is not list and any(self.copier(each, depth + 1) for each in value):
             raise _NotPlain
         if kind in (tuple, frozenset):
             return None
         if not is_new:  # decoding gives one object in both places, and copying would give two
             raise _NotPlain
-        items = value.items() if kind is dict else enumerate(value) if kind is list else ()
+        items = value.items() if kind is dict else enumerate(value)
         nested = [(place, copy) for place, each in items if (copy := self.copier(each, depth + 1))]
         self.size += _NESTED_OVERHEAD if nested else _OVERHEAD
         return _copying(value, nested) if nested else value.copy

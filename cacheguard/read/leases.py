@@ -49,6 +49,7 @@ class Lease:
     context: Mapping[str, str | None] = {}  # what the load has read of who is asking
     cap: Semaphore | None = None  # the outage's cap on loads, if this lease holds or awaits a slot in it
     awaits_slot = False
+    loaded_with: "Lease | None" = None  # in a batch: the one that takes the slot for all
     fleet_slot: FleetSlot | None = None
     claimed = False  # held from a `get` to a `set`, not around a loader
     renders = False  # a claim that the framework holds around a render
@@ -214,9 +215,8 @@ class Leases(PerProcess):
         )
 
     def awaits_slot(self, token: bytes) -> bool:
-        return any(
-            isinstance(each, Lease) and each.token == token and each.awaits_slot for each in [*self.watchdog.kept]
-        )
+        leases = (each for each in list(self.watchdog.kept) if isinstance(each, Lease) and each.token == token)
+        return any((lease.loaded_with or lease).awaits_slot for lease in leases)
 
     async def store(self, io: IO, lease: Lease, entry: Entry, life: float, grace: float, overtaken: bool) -> bool:
         """End the lease with its result. Those who wait in this process get that even if the store does not."""

@@ -150,7 +150,7 @@ class LocalTier(PerProcess):
     def _count_decode(self, copy: Copy, thaw: Callable[[], object]) -> None:
         copy.decodes = left = max(copy.decodes - 1, 0)
         if not left and (copier := copier_of(thaw())):
-            self._edit(self._give_copier, copy, *copier)
+            self._edit(self._give_copier, copy, thaw, *copier)
 
     def age(self, key: str) -> float | None:
         """Of the copy that `get` has just served, if its entry has an expiry."""
@@ -227,8 +227,8 @@ class LocalTier(PerProcess):
             self._remove(next(iter(self._missing.copies.values())))
         self._make_room()
 
-    def _give_copier(self, copy: Copy, copier: Callable[[], object], size: int) -> None:
-        queue = copy.queue
+    def _give_copier(self, copy: Copy, decode: object, copier: Callable[[], object], size: int) -> None:
+        queue = copy.queue if copy.thaw is decode else None  # another thread may have come first
         if queue and queue is not self._missing and self.copies.get(copy.key) is copy and size <= self._room // 16:
             copy.thaw, copy.size, queue.size = copier, copy.size + size, queue.size + size
             self._make_room()

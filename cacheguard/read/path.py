@@ -9,7 +9,6 @@ revoked. That is why an invalidation always wins. While Redis is away, the same 
 """
 
 import contextlib
-import math
 import threading
 from collections.abc import Callable, Sequence
 from time import monotonic
@@ -401,10 +400,6 @@ class Read:
         if self.request.purpose in ("claim", "peek"):
             if isinstance(self.io, Batch) and lease.flight:
                 self.io.holds_claims = True
-            elif self.store is not self.reader.store and lease.flight and self.request.patience == math.inf:
-                # Its `set` is sure to come, and frees the slot. A `get` must not fail, so it goes on if it gets none.
-                with contextlib.suppress(Unavailable):
-                    await self.reader.outage.wait_for_slot(self.io, lease, self.request.source.policy.load_timeout)
             return Result(Unloaded(self, lease), "miss")
         try:
             try:
@@ -431,6 +426,7 @@ class Read:
         """What the source gave, and whether that is a "not found" exception."""
         reader, request, source = self.reader, self.request, self.request.source
         capped = self.store is not reader.store or bool(self.old and self.old.entry.suspect)
+        capped &= request.load.asks_source
         limited = capped or source.policy.has_limits
         trial = limited and await reader.limits.enter(self.io, request, lease, capped, refreshes=bool(self.old))
         began, failed, outer = monotonic(), None, enter_load(lease)

@@ -52,6 +52,7 @@ class Load:
     may_be_unshared = False  # if its last result was for one caller only, nobody waits for the next
     patience = math.inf  # seconds for which its caller waits for another's load, before it loads beside that
     for_page = False
+    asks_source = True  # so it counts against the cap in an outage
     is_query = False  # it reads nothing but rows, and nobody knows its key: see rows/sharing.py
 
     def __init__(

@@ -37,6 +37,8 @@ class _Part(Load):
     async def load_with(self, others: Sequence["_Part"], io: IO) -> list[tuple[object, bool]]:
         """It counts once against the limits, as this key's load."""
         self._parts, self._read.io = [self, *others], io
+        for part in others:
+            part._lease.loaded_with = self._lease
         try:
             found, raised = await self._read.call_source(self._lease)
         finally:

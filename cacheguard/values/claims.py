@@ -1,5 +1,6 @@
 """Code that gets, computes and sets: the `get` that misses claims the lease, and the `set` stores under it."""
 
+import contextlib
 import math
 import re
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
@@ -7,6 +8,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, NamedTuple
 
+from cacheguard.errors import Unavailable
 from cacheguard.read.batch import MAX_KEYS, Batch
 from cacheguard.read.encoding import encode
 from cacheguard.read.engine import Engine
@@ -19,6 +21,7 @@ from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.stores.base import LINGER_MS, Ending
 
 _MAX_CLAIMS = 1000
+_SLOT = "cacheguard.slot"
 
 
 class KeyRules(NamedTuple):
@@ -147,6 +150,17 @@ class Claims:
         if type(found) is not Request:
             return found
         return (await self._take(io, [request], [await self._engine.read(io, found)]))[0]
+
+    async def wait_for_slot(self, io: IO, full: str, environ: dict[str, Any]) -> None:
+        """In an outage, a claim counts against the cap until its `set` or its request's end.
+
+        A request takes one slot, whichever of its threads asks. A `get` must not fail, so it goes on if it gets none.
+        """
+        claim, held = self._current().by_key.get(full), environ.get(_SLOT)
+        if claim and claim.lease.flight and claim.lease.store is not self._engine.store and (not held or held.ended):
+            environ[_SLOT] = claim.lease
+            with contextlib.suppress(Unavailable):
+                await self._engine.outage.wait_for_slot(io, claim.lease, claim.read.request.source.policy.load_timeout)
 
     async def get_many(self, io: IO, requests: Sequence[Request]) -> list[Any]:
         """It waits for another's claims only if it has got none itself, so two callers never wait for each other."""

@@ -75,14 +75,17 @@ class KeyValues:
             return self._forgiven(error, [key], default)
         return default if data is None or data.startswith(REDIRECT) else self._codec.loads(data)
 
-    async def claim(self, io: IO, key: str, full: str, name: str, is_in_request: bool) -> Any:
+    async def claim(self, io: IO, key: str, full: str, name: str, environ: dict[str, Any] | None) -> Any:
         """The `get` of a framework that caches a function's result. MISS if it is to call the function, and `fill`.
 
         A request's claims end with it, even if the function fails. So there callers wait for as long as a load takes.
         """
-        if request := self._claims.request(key, full, name=name):
-            return await self._claims.get(io, request._replace(patience=math.inf) if is_in_request else request)
-        return await self.get(io, key, full, MISS)
+        if not (request := self._claims.request(key, full, name=name)):
+            return await self.get(io, key, full, MISS)
+        value = await self._claims.get(io, request._replace(patience=math.inf) if environ else request)
+        if value is MISS and environ:
+            await self._claims.wait_for_slot(io, full, environ)
+        return value
 
     async def fill(self, io: IO, key: str, full: str, name: str, value: object, ttl: float | None) -> bool:
         if (ttl is not None and ttl <= 0) or not (request := self._claims.request(key, full, ttl, name=name)):

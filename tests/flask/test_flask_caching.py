@@ -236,6 +236,14 @@ def test_while_redis_is_down_requests_load_no_more_keys_at_once_than_the_cap(mak
     assert (results(crowd), source.calls) == (["v1"] * 6, 6) and not guard.engine.outage.cap.is_full
 
 
+def test_while_redis_is_down_a_requests_threads_share_its_slot(make_cache):
+    (app := flask.Flask("shop")).config["CACHEGUARD_OUTAGE_LOADS"] = 1
+    cache = make_cache(app=app, CACHE_REDIS_URL=f"redis://127.0.0.1:{free_port()}")
+    price = price_from(cache, Source())
+    app.add_url_rule("/", "page", cache.cached()(lambda: start(flask.copy_current_request_context(price), 1).result(5)))
+    assert app.test_client().get("/").text == "v1"
+
+
 def test_host_port_password_database_prefix_and_serializer(make_cache):
     class Reversed(RedisSerializer):
         def dumps(self, value):

@@ -80,11 +80,12 @@ def test_limits_hold_for_each_process_while_redis_is_away(make_guard):
         assert outcomes(make_guard(server.url), Source(), 5, rate="2/minute").count("v1") == 2
 
 
-def test_in_an_outage_a_load_does_not_wait_for_one_that_waits_for_its_slot(make_guard):
+@pytest.mark.parametrize("keys", [["menu"], ["other", "menu"]], ids=len)
+def test_in_an_outage_a_load_does_not_wait_for_one_that_waits_for_its_slot(make_guard, keys):
     guard, first = make_guard(f"redis://127.0.0.1:{free_port()}", outage_loads=1), Source(held=True)
     outer = start(guard.get_or_load, "page", lambda: first() and guard.get_or_load("menu", lambda: "menu"))
     assert first.entered.wait(10)
-    inner = start(guard.get_or_load, "menu", lambda: "menu")
+    inner = start(guard.get_or_load_many, keys, lambda keys: {key: key for key in keys})
     until(lambda: queued(guard))
     first.release()
-    assert [outer.result(10), inner.result(10)] == ["menu"] * 2
+    assert [outer.result(10), inner.result(10)["menu"]] == ["menu"] * 2

@@ -229,8 +229,15 @@ def containers(value):
 
 
 HOT_VALUES = {
-    "plain": {"a": [1, {"b": [], (1, 2): {3}}], "at": datetime.now(UTC), "price": Decimal("1.10"), "id": uuid.uuid4()},
+    "plain": {
+        "a": [1, {"b": [], (1, 2): frozenset([3])}],
+        "at": datetime.now(UTC),
+        "price": Decimal("1.10"),
+        "id": uuid.uuid4(),
+    },
     "rows": [{"id": pk, "pair": (pk, "a")} for pk in range(3)],
+    "a set": [{1, 2}],
+    "one tuple in many": [{"sizes": sizes} for sizes in [tuple(range(50))] * 50],
     "a tuple of text": ("a", ("b", frozenset("c"))),
     "a list in a tuple": [("a", [1])],
     "one list twice": [[1]] * 2,
