@@ -15,7 +15,7 @@ IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None), decimal.Decimal
 _FIXED_ZONES = frozenset({type(None), datetime.timezone, zoneinfo.ZoneInfo})
 _MAX_DEPTH = 12
 _OVERHEAD = 160  # bytes, for a container's `copy` and its place in its parent's list
-_NESTED_OVERHEAD = 400
+_NESTED_OVERHEAD, _ZONE_SIZE = 400, 100
 
 Copy = Callable[[], Any]
 
@@ -42,7 +42,11 @@ class _Walk:
         kind, is_new = type(value), id(value) not in self._seen
         self._seen.add(id(value))
         self.size += sys.getsizeof(value) if is_new else 0
-        if kind in IMMUTABLE or (kind in (datetime.datetime, datetime.time) and type(value.tzinfo) in _FIXED_ZONES):
+        if kind in IMMUTABLE:
+            return None
+        if kind in (datetime.datetime, datetime.time) and type(zone := value.tzinfo) in _FIXED_ZONES:
+            self.size += _ZONE_SIZE * (id(zone) not in self._seen)
+            self._seen.add(id(zone))
             return None
         if kind is uuid.UUID:
             return self.copier(value.int, depth)

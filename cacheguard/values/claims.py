@@ -59,17 +59,33 @@ class _Claim:
 
     async def store(self, io: IO, value: object) -> bool:
         if self.watcher:
-            self.watcher.ended = True
+            self._end_watch(self.watcher)
             self.lease.context, self.lease.made_from = self.watcher.context, self.watcher.made_from
         return await self.read.finish(io, self.lease, value, self.ttl)
 
     async def end(self, io: IO, how: Ending) -> None:
         if self.watcher:  # the lease is its holder's to end
-            self.watcher.ended = True
+            self._end_watch(self.watcher)
         elif self.lease.claimed:
             # Where a `set` is sure to come, its absence is a failure, which says little of the next load.
             is_brief = how == "cool" or self.read.request.patience == math.inf
             await self.read.reader.leases.end(io, self.lease, how, ms=1000 if is_brief else None)
+
+    def _end_watch(self, watcher: Lease) -> None:
+        watcher.ended = True
+        self.read.reader.leases.free_slots(watcher)
+
+
+class _Lapse:
+    """Frees the slot of a claim whose request outlasts `load_timeout`, as a stream may."""
+
+    def __init__(self, lease: Lease, free: Callable[[Lease], None]) -> None:
+        self._lease, self._free, self.renewed_at = lease, free, monotonic()
+
+    async def renew(self, io: IO) -> bool:
+        if is_over := self._lease.ended or monotonic() > self._lease.ends:
+            self._free(self._lease)
+        return not is_over
 
 
 async def _together(io: IO, steps: Sequence[Callable[[IO], Coroutine[Any, Any, object]]]) -> None:
@@ -156,11 +172,15 @@ class Claims:
 
         A request takes one slot, whichever of its threads asks. A `get` must not fail, so it goes on if it gets none.
         """
-        claim, held = self._current().by_key.get(full), environ.get(_SLOT)
-        if claim and claim.lease.flight and claim.lease.store is not self._engine.store and (not held or held.ended):
-            environ[_SLOT] = claim.lease
+        claim, held, engine = self._current().by_key.get(full), environ.get(_SLOT), self._engine
+        if not claim or claim.lease.store is engine.store or (held and not held.ended):
+            return
+        if (lease := claim.watcher or claim.lease).claimed:
+            environ[_SLOT], timeout = lease, claim.read.request.source.policy.load_timeout
             with contextlib.suppress(Unavailable):
-                await self._engine.outage.wait_for_slot(io, claim.lease, claim.read.request.source.policy.load_timeout)
+                await engine.outage.wait_for_slot(io, lease, timeout)
+            if claim.watcher:  # a lease of its own would free the slot as it lapses
+                engine.leases.watchdog.keep(_Lapse(lease, engine.leases.free_slots))
 
     async def get_many(self, io: IO, requests: Sequence[Request]) -> list[Any]:
         """It waits for another's claims only if it has got none itself, so two callers never wait for each other."""

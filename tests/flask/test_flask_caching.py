@@ -236,6 +236,19 @@ def test_while_redis_is_down_requests_load_no_more_keys_at_once_than_the_cap(mak
     assert (results(crowd), source.calls) == (["v1"] * 6, 6) and not guard.engine.outage.cap.is_full
 
 
+def test_while_redis_is_down_the_cap_holds_for_a_result_that_is_not_stored(make_cache):
+    (app := flask.Flask("shop")).config["CACHEGUARD_OUTAGE_LOADS"] = 2
+    cache, source = make_cache(app=app, CACHE_REDIS_URL=f"redis://127.0.0.1:{free_port()}"), Source()
+    app.add_url_rule("/", "page", cache.cached(response_filter=lambda response: False)(lambda: source()))
+    app.test_client().get("/")  # so that nobody waits for the next load
+    source, cap = Source(held=True), cache.cache.guard.engine.outage.cap
+    crowd = [start(lambda: app.test_client().get("/").text) for _ in range(6)]
+    until(lambda: cap.queued == 4)
+    assert source.calls <= 2
+    source.release()
+    assert (results(crowd), source.calls) == (["v1"] * 6, 6) and not cap.is_full
+
+
 def test_while_redis_is_down_a_requests_threads_share_its_slot(make_cache):
     (app := flask.Flask("shop")).config["CACHEGUARD_OUTAGE_LOADS"] = 1
     cache = make_cache(app=app, CACHE_REDIS_URL=f"redis://127.0.0.1:{free_port()}")

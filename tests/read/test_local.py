@@ -275,7 +275,13 @@ def test_hot_plain_data_is_not_decoded_for_each_caller_and_its_memory_counts(ser
             self.decodes += 1
             return super().loads(data)
 
-    guard, rows = make_guard(server.url, codec=(codec := Counting())), [{"id": pk, "tags": []} for pk in range(1000)]
+    def parsed(year):
+        return [datetime.fromisoformat(f"{year + 1000}-0{month}-01T00:00+02:00") for month in range(1, 10)]
+
+    guard, rows = (
+        make_guard(server.url, codec=(codec := Counting())),
+        [{"id": pk, "at": parsed(pk)} for pk in range(1000)],
+    )
     make_local(guard, lambda: guard.get_or_load("hot", lambda: rows))
     before = guard.engine.local.size
     tracemalloc.start()
