@@ -6,20 +6,18 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from cacheguard.pages.decorators import layers_of, variables_of
-from cacheguard.pages.packages import COUNT_NOTHING, COUNTERS, FRAMEWORKS, HIDE_NOTHING
-from cacheguard.runtime.code import by_identity, module_of, name_of, reachable
-from cacheguard.runtime.flow import attributes_read, attributes_stored, lasting_changes, uses_of_user
+from cacheguard.pages.decorators import layers_of
+from cacheguard.pages.packages import FRAMEWORKS, HIDE_NOTHING
+from cacheguard.runtime.code import by_identity, module_of, reachable
+from cacheguard.runtime.flow import attributes_read, attributes_stored, uses_of_user
 from cacheguard.runtime.threads import log
 
-_BEFORE = ("__call__", "__acall__", "process_request", "process_view", "authenticate", "has_permission")
+BEFORE = ("__call__", "__acall__", "process_request", "process_view", "authenticate", "has_permission")
 _USES_THE_USER = (
     "Members share no public page, since %s%s uses the user before the view. If no page depends on that, give the "
     'policy vary={"ignore_in_middleware": ["user"]}.'
 )
-_AFTER = ("__call__", "__acall__", "process_response")
-_OF_ONE_REQUEST = ("ContextVar", "_local", "local", "Local")  # of contextvars, threading, gevent, asgiref and Werkzeug
-_AT_ANY_TIME = (*_BEFORE, *_AFTER, "allow_request")
+AFTER = ("__call__", "__acall__", "process_response")
 
 
 def needed_by(hooks: Iterable[Any]) -> set[str]:
@@ -32,25 +30,6 @@ def uses_of_user_by(hooks: Iterable[Any]) -> set[str]:
     return {name for hook in hooks for name in _uses_of_user_by(hook)}
 
 
-def counter_among(hooks: Iterable[Any]) -> str:
-    """The name of the first that may keep a count or a record of each request."""
-    return next((name_of(hook) for hook in hooks if _may_count(hook)), "")
-
-
-@by_identity
-def _may_count(hook: Any) -> bool:
-    return any(_counts(function) for function, _ in _code_of(hook, _AT_ANY_TIME))
-
-
-def _counts(function: FunctionType) -> bool:
-    if (module := module_of(function)).startswith(COUNTERS):
-        return True
-    if module.startswith((*HIDE_NOTHING, *COUNT_NOTHING)):
-        return False
-    held = {**function.__globals__, **variables_of(function)}
-    return any(type(held.get(name)).__name__ not in _OF_ONE_REQUEST for name in lasting_changes(function.__code__))
-
-
 def is_memo(code: CodeType, name: str) -> bool:
     """Whether this is a helper that works the attribute out for itself where it is absent."""
     has_response = not {"response", "resp", "get_response"}.isdisjoint((*code.co_varnames, *code.co_names))
@@ -60,7 +39,7 @@ def is_memo(code: CodeType, name: str) -> bool:
 @by_identity
 def _needed_by(hook: Any) -> frozenset[str]:
     names = set[str]()
-    for function, is_helper in _code_of(hook, _AFTER):
+    for function, is_helper in code_of(hook, AFTER):
         code = function.__code__
         names.update(name for name in attributes_read(code) if not (is_helper and is_memo(code, name)))
         names.update(each for each in map(function.__globals__.get, code.co_names) if type(each) is str)
@@ -70,7 +49,7 @@ def _needed_by(hook: Any) -> frozenset[str]:
 @by_identity
 def _uses_of_user_by(hook: Any) -> frozenset[str]:
     names = set[str]()
-    for function, _ in _code_of(hook, _BEFORE):
+    for function, _ in code_of(hook, BEFORE):
         if not module_of(function).startswith(HIDE_NOTHING) and (uses := uses_of_user(function.__code__)):
             names |= uses
             if any(not use.startswith("is_") for use in uses):
@@ -78,7 +57,7 @@ def _uses_of_user_by(hook: Any) -> frozenset[str]:
     return frozenset(names)
 
 
-def _code_of(hook: Any, methods: tuple[str, ...]) -> Iterator[tuple[FunctionType, bool]]:
+def code_of(hook: Any, methods: tuple[str, ...]) -> Iterator[tuple[FunctionType, bool]]:
     """Each function that it may run, and whether that is only a helper of it."""
     hook = hook.func if isinstance(hook, functools.partial) else hook
     starts = [getattr(hook, "__func__", hook), *(inspect.getattr_static(hook, name, None) for name in methods)]

@@ -7,8 +7,8 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from cacheguard.pages.callers import caller, frames_from, place_of
+from cacheguard.pages.counting import why_each_request_is_needed
 from cacheguard.pages.early import is_address
-from cacheguard.pages.hooks import counter_among
 from cacheguard.pages.listener import Listener
 from cacheguard.pages.mappings import beneath, own_dict
 from cacheguard.pages.packages import ISSUE_TOKENS, LIMITERS
@@ -96,8 +96,8 @@ class Passage(Listener):
             return
         if visit.policy.scope == "anonymous" or not visit.is_member():
             self.hit = Hit(view, key, visit.policy.audience, page, request_cost.get() or RequestCost())
-            if self.is_watched and (counter := counter_among(visit.all_hooks())):
-                self.refusal = f"{counter} may count its requests"
+            if self.is_watched and (reason := why_each_request_is_needed(visit.all_hooks())):
+                self.refusal = reason
 
 
 def _is_kept_for_others() -> bool:

@@ -1,6 +1,7 @@
 """Finds the site's code, to judge it where watching it run would tell too late or not at all."""
 
 import contextlib
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -21,6 +22,7 @@ def module_of(function: Any) -> str:
 
 def name_of(hook: Any) -> str:
     """Of a function, a class or a callable object. A decorator's wrapper goes by the decorator's name."""
+    hook = hook.func if isinstance(hook, functools.partial) else hook
     hook = getattr(hook, "__func__", hook)
     if type(hook) is FunctionType:
         return module_of(hook) + hook.__code__.co_qualname.partition(".<locals>")[0]

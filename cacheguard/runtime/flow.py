@@ -12,7 +12,7 @@ from typing import Literal
 Statement = tuple[dis.Instruction, ...]
 Use = Literal["logged", "returned", "decided by", "kept"]
 
-_LOG_METHODS = frozenset({"debug", "info", "warning", "error", "exception", "critical", "log"})
+LOG_METHODS = frozenset({"debug", "info", "warning", "error", "exception", "critical", "log"})
 _NAMES_A_LOGGER = re.compile(r"(?:^|_|get)(?:log|logger|logging)$", re.I).search
 _NAMES_A_REQUEST = re.compile(r"(?:^|_)(?:request|req|g)$").search
 _NAMES_A_RESPONSE = re.compile(r"(?:^|_)(?:response|resp|res|rv|session)$").search
@@ -30,8 +30,12 @@ _RECORD = frozenset({
     "incr", "aincr", "inc", "increment", "decr", "observe", "timing", "gauge", "hit", "track", "record", "capture",
     "save", "asave", "create", "acreate", "commit", "send", "publish", "put", "write", "delay", "apply_async", "next",
     "call_on_close", "after_this_request", "hincrby", "zincrby", "pfadd", "sadd", "lpush", "rpush", "post",
+    "urlopen",
 })  # fmt: skip
-_CHANGE = frozenset({"add", "append", "appendleft", "extend", "pop", "popleft", "set", "aset", "setdefault", "update"})
+_CHANGE = frozenset({
+    "add", "append", "appendleft", "aset", "clear", "count", "discard", "extend", "insert", "pop", "popitem", "popleft",
+    "remove", "set", "setdefault", "update",
+})  # fmt: skip
 _STARRED = "CALL_FUNCTION_EX"
 _CALLS = ("CALL", "CALL_KW", _STARRED)
 _GETS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
@@ -70,15 +74,15 @@ def _statements(code: CodeType) -> tuple[Statement, ...]:
     return tuple(map(tuple, filter(None, statements)))
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested(code: CodeType) -> Iterator[CodeType]:
     yield code
     for each in code.co_consts:
         if type(each) is CodeType:
-            yield from _nested(each)
+            yield from nested(each)
 
 
 def names_in(code: CodeType) -> set[str]:
-    return {name for each in _nested(code) for name in each.co_names}
+    return {name for each in nested(code) for name in each.co_names}
 
 
 def _loads(step: dis.Instruction, name: str) -> bool:
@@ -93,7 +97,7 @@ def _other_calls(steps: Statement) -> int:
 def _is_logged(statement: Statement, offset: int) -> bool:
     """Whether that offset is within the arguments of a call such as `logger.info(…)`."""
     for index, step in enumerate(statement):
-        if step.offset < offset and step.opname in _GETS and step.argval in _LOG_METHODS and index:
+        if step.offset < offset and step.opname in _GETS and step.argval in LOG_METHODS and index:
             receiver = (
                 statement[max(index - 5, 0) : index]
                 if statement[index - 1].opname == "CALL"
@@ -187,7 +191,7 @@ def may_refuse(code: CodeType, name: str) -> bool:
 def attributes_read(code: CodeType) -> frozenset[str]:
     """The names that it may read of a request or of `g`."""
     names = set[str]()
-    for each in _nested(code):
+    for each in nested(code):
         steps = list(_steps(each))
         for before, step in zip(steps, steps[1:], strict=False):
             if step.opname == "LOAD_CONST":
@@ -200,7 +204,7 @@ def attributes_read(code: CodeType) -> frozenset[str]:
 
 def lasting_changes(code: CodeType) -> Iterator[str]:
     """The names of what it may change or record in, other than a request, a response or what it has made itself."""
-    for each in _nested(code):
+    for each in nested(code):
         aliases = {"self"}  # local variables that may hold something lasting
         for statement in _statements(each):
             last, receiver = statement[-1], ""
@@ -248,7 +252,7 @@ def attributes_stored(code: CodeType) -> frozenset[str]:
 def uses_of_user(code: CodeType) -> frozenset[str]:
     """The attributes that it reads of the user or of their token, other than for a log. "" stands for all of them."""
     uses = set[str]()
-    for each in _nested(code):
+    for each in nested(code):
         for statement in _statements(each):
             for step, following in zip(statement, statement[1:], strict=False):
                 if (

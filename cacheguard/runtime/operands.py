@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterator
 from types import CodeType
 
-from cacheguard.runtime.flow import instructions
+from cacheguard.runtime.flow import instructions, nested
 
 _TAKE_NOTHING = (
     "LOAD_FAST", "LOAD_CONST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT",
@@ -40,7 +40,7 @@ def only_hands_on(code: CodeType, source: int | tuple[str, ...], now: int) -> bo
         starts = [(0, name) for name in source]
     later = steps.reached_from(here)
     return not any(
-        taker != here and (taker in later or here in steps.reached_from(taker)) for taker in steps.takers(starts)
+        taker != here and (taker in later or here in steps.reached_from(taker)) for taker, _ in steps.takers(starts)
     )
 
 
@@ -50,6 +50,11 @@ def is_in_a_loop(code: CodeType, offset: int) -> bool:
     steps = _Steps(code)
     index = steps.at(offset)
     return not steps.returns(index) and index in steps.reached_from(steps.after_result_of(index))
+
+
+def called_attributes(code: CodeType) -> set[str]:
+    """The names that it calls after a dot."""
+    return {name for each in nested(code) for name in _Steps(each).called_attributes()}
 
 
 class _Steps:
@@ -84,13 +89,21 @@ class _Steps:
             queue += new
         return found
 
-    def takers(self, starts: list[tuple[int, Place]]) -> Iterator[int]:
-        """Those that may learn something of the value."""
+    def called_attributes(self) -> Iterator[str]:
+        for index, step in enumerate(self._steps):
+            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                for taker, depth in self.takers([(index + 1, 1)]):
+                    call = self._steps[taker]  # its arguments lie above what it calls
+                    if call.opname.startswith("CALL") and int(depth) > _arguments(call):
+                        yield step.argval
+
+    def takers(self, starts: list[tuple[int, Place]]) -> Iterator[tuple[int, Place]]:
+        """Those that may learn something of the value, and where it is then."""
         queue, seen = list(starts), set(starts)
         for index, place in queue:
             moves = self._in_variable(index, place) if isinstance(place, str) else self._on_stack(index, place)
             if moves is None:
-                yield index
+                yield index, place
             else:
                 queue += (move for move in moves if move not in seen)
                 seen.update(moves)
@@ -137,6 +150,11 @@ class _Steps:
     def _handling(self, index: int) -> Iterator[int]:
         offset = self._steps[index].offset
         return (self._index[each.target] for each in self._handlers if each.start <= offset < each.end)
+
+
+def _arguments(call: dis.Instruction) -> int:
+    """The places in the stack that they take, at least."""
+    return {"CALL": call.argval, "CALL_KW": (call.arg or 0) + 1}.get(call.opname, 1)
 
 
 def _effect(step: dis.Instruction, jumps: bool) -> int:

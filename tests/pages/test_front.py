@@ -1,9 +1,14 @@
 """Answers that are given before the framework sees the request."""
 
+import datetime
 import itertools
 import logging
+import os
 import random
+import re
+import threading
 import time
+import urllib.parse
 import uuid
 from collections import Counter, defaultdict
 from contextvars import ContextVar
@@ -52,6 +57,11 @@ def site(request, configure, settings, server, route, clock):
     site.guard.close()
 
 
+def cookie(r, name):
+    """Unlike a method of `r`, it can be found in a hook's code."""
+    return (r.request.COOKIES if hasattr(r.request, "META") else r.request.cookies).get(name)
+
+
 def comparable(seen):
     own = ("Cache-Status", "Age", "Content-Length", "Date")
     return seen.status, seen.body, sorted((name, value) for name, value in seen.headers if name not in own)
@@ -84,7 +94,7 @@ def test_what_nobody_reads_makes_no_difference(site):
 
 READS = {
     "a header": (lambda r: r.request.headers.get("X-Tenant"), lambda text: {"headers": {"X-Tenant": text}}),
-    "a cookie": (lambda r: r.cookie("theme"), lambda text: {"headers": {"Cookie": f"_ga={text}9; theme={text}"}}),
+    "a cookie": (lambda r: cookie(r, "theme"), lambda text: {"headers": {"Cookie": f"_ga={text}9; theme={text}"}}),
     "the browser": (lambda r: r.request.headers.get("User-Agent"), lambda text: {"headers": {"User-Agent": text}}),
     "a parameter": (lambda r: r.parameters.get("a"), lambda text: {"query_string": f"a={text}"}),
     "the host": (lambda r: r.request.headers["Host"], lambda text: {"base_url": f"http://shop{text}.test"}),
@@ -111,9 +121,9 @@ def test_a_malformed_csrf_cookie_is_still_replaced(site):
 
 
 def test_a_cookie_that_hides_in_anothers_quotes_is_not_taken_for_it(site):
-    site.page(lambda r: str(r.cookie("theme")))
-    for cookie in ('a="x; theme=dark; b"', "theme=dark") * 2:
-        assert site.reaches_the_front(headers={"Cookie": cookie})
+    site.page(lambda r: str(cookie(r, "theme")))
+    for header in ('a="x; theme=dark; b"', "theme=dark") * 2:
+        assert site.reaches_the_front(headers={"Cookie": header})
     assert site.get(headers={"Cookie": "theme=dark"}).body == "dark"
 
 
@@ -177,8 +187,32 @@ def limit_by_store(r, response):
     counts[r.request.path] = number
 
 
+class Remote:
+    """Its methods are made as they are asked for, as a proxy's are."""
+
+    def __getattr__(self, name):
+        return lambda *args: True
+
+
+remote, slots = Remote(), threading.Semaphore(10**6)
+
+
+def ban_by_address(r, response):
+    address = r.request.META["REMOTE_ADDR"] if hasattr(r.request, "META") else r.request.remote_addr
+    return address == "banned" and "Blocked"
+
+
+def limit_by_a_saved_method(r, response):
+    allows = remote.allows
+    return None if allows(*[r.request.path]) else "Too many"
+
+
 OWN = {
-    "address": lambda r, response: r.address() == "banned" and "Blocked",
+    "calls allows()": limit_by_a_saved_method,
+    "calls consume()": lambda r, response: None if {}.get(r.request.path, remote).consume(1) else "Too many",
+    "calls acquire()": lambda r, response: None if slots.acquire(False) else "Too many",
+    "chance": lambda r, response: response.headers.__setitem__("X-Group", "a" if random.random() < 0.999 else "b"),
+    "address": ban_by_address,
     "count, by an alias": limit_by_alias,
     "count, by a key": limit_by_key,
     "count, by a store": limit_by_store,
@@ -200,8 +234,23 @@ def test_middleware_that_needs_each_request_gets_it(site, reason, caplog):
     assert reason.partition(",")[0] in message
 
 
+ASSETS, VERSION = re.compile("/static/"), datetime.date(2020, 1, 2)
+
+
+def usual_work(r, response):
+    began, host = time.monotonic(), urllib.parse.urlsplit(f"//{r.request.headers['Host']}").hostname.lower()
+    if not ASSETS.match(r.request.path) and not os.path.exists("/absent/maintenance"):
+        response.headers.setdefault("X-Site", ", ".join(sorted([host, VERSION.isoformat()])))
+    logger.debug("%s took %s", r.request.path, time.monotonic() - began)
+
+
+def test_middleware_that_only_works_out_a_header_need_not_see_each_request(site):
+    site.hook(usual_work), site.page(lambda r: "page")
+    assert site.reaches_the_front() and site.get().headers["X-Site"] == "2020-01-02, localhost"
+
+
 def test_a_cookie_for_new_visitors_does_not_keep_the_others_out(site):
-    site.hook(lambda r, response: None if r.cookie("seen") else response.set_cookie("seen", "1"))
+    site.hook(lambda r, response: None if cookie(r, "seen") else response.set_cookie("seen", "1"))
     site.page(lambda r: "page")
     assert site.reaches_the_front(headers={"Cookie": "seen=1"}) and all(site.get().cookies for _ in range(5))
     assert site.get(headers={"Cookie": "seen=1"}).cache == IN_FRONT
@@ -301,10 +350,10 @@ def test_a_wrapper_whose_checks_it_would_skip_is_refused(configure):
 def test_a_random_mix_of_visitors_gets_what_the_view_gives_uncached(site, seed, clock):
     def hook(r, response):
         response.headers["X-Zone"] = r.request.headers.get("X-Zone", "none")
-        return "Blocked" if r.cookie("banned") else None
+        return "Blocked" if cookie(r, "banned") else None
 
     def view(r):
-        theme = r.cookie("theme")
+        theme = cookie(r, "theme")
         return f"{version} {theme} {theme and r.request.headers.get('X-Tenant')} {r.parameters.get('page')} {LONG}"
 
     chance, version, statuses = random.Random(seed), 0, Counter()
