@@ -132,6 +132,24 @@ def test_a_sentinel_failover_that_drops_the_invalidation_of_a_process_that_has_e
         assert prices(guard, "new") == ["new"] * 6
 
 
+def test_an_idle_process_leaves_the_sentinel_alone_and_then_follows_a_failover_that_it_slept_through(make_guard):
+    def commands():
+        return service.sentinel.client.info("stats")["total_commands_processed"]
+
+    with SentinelSet() as service:
+        guard, other = make_guard(service.url), make_guard(service.url)
+        make_local(guard, lambda: guard.get_or_load("k", lambda: "old"))
+        until(lambda: guard.engine.store.router.undiscovered, 30, 0.1)
+        before = commands()
+        time.sleep(2)
+        assert commands() - before <= 2
+        service.sentinel.client.sentinel_failover("shop")  # the old primary goes on taking writes
+        until(service.failed_over, 30)
+        other.invalidate("k")
+        assert guard.get_or_load("k", lambda: "new") == "new"
+        assert list(guard.engine.store.servers()) == [f"127.0.0.1:{service.replica.port}"]
+
+
 def test_a_cluster_failover_that_brings_back_a_tag_of_values_on_other_shards(make_guard):
     with ClusterSet(replica=True) as cluster:
         guard, keys, (primary, *_, replica) = make_guard(cluster.url), [f"k{n}" for n in range(20)], cluster.nodes

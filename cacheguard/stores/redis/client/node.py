@@ -206,6 +206,9 @@ class Node(PerProcess):
     def name_holds_until(self) -> float:
         return self._opened_at + _NAME_CHECK + 1
 
+    def doubt_name(self) -> None:
+        self._opened_at = self.tracker.trusted_until = 0.0
+
     @property
     def is_idle(self) -> bool:
         return self.tracker.is_idle and all(each.used_at < monotonic() - 1 for each in self._idle[-1:])

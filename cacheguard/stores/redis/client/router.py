@@ -55,7 +55,7 @@ class Router(PerProcess):
 
     def _start_afresh(self) -> None:
         self._checking: set[Node] = set()
-        self._troubled = False
+        self._troubled = self._is_resting = False
         self._discovery: Event | None = None
         self.undiscovered = self.topology.fails_over
 
@@ -198,27 +198,27 @@ class Router(PerProcess):
         if not self.undiscovered:
             return
         self._keeper.start()
-        if not self.topology.known and self._discovery is None:
+        if (self._is_resting or not self.topology.known) and self._discovery is None:
             self._discovery = discovery = Event()
 
             def discover() -> None:
                 try:
-                    self.topology.refresh(True)
+                    self._refresh(True)
                 finally:
                     discovery.fire()
 
             spawn("discovery", discover)
         if self._discovery and not await io.wait(self._discovery, _DISCOVERY):
             self._discovery.fire()  # only the first callers wait for a sentinel that hangs
-        self.undiscovered = False
+        self.undiscovered = self._is_resting = False
 
     def _tick(self) -> None:
         nodes = list(self.topology.nodes.values())
         troubled, self._troubled = self._troubled or any(node.outage for node in nodes), False
-        if self.topology.refresh(troubled):
-            # A Cluster's old primary stops taking writes before the new one starts. A sentinel's does not.
-            gone = self.topology.sharded or all(node.outage and node.outage.silent_for == math.inf for node in nodes)
-            self.on_new_server(", ".join(node.name for node in nodes), old_may_live=not gone)
+        if self.topology.may_rest and not troubled and all(node.is_idle for node in nodes):
+            self._rest(nodes)
+        else:
+            self._refresh(troubled)
         if 0 < self.settling_until < time.monotonic():
             self.settling_until = 0.0
             for node in nodes:
@@ -229,6 +229,21 @@ class Router(PerProcess):
             elif node not in self._checking and (node.outage or node.is_due_for_name_check):
                 self._checking.add(node)
                 spawn("check", self._check, node)  # a hanging server must not hold up the others
+
+    def _refresh(self, troubled: bool) -> None:
+        nodes = list(self.topology.nodes.values())
+        if self.topology.refresh(troubled):
+            # A Cluster's old primary stops taking writes before the new one starts. A sentinel's does not.
+            gone = self.topology.sharded or all(node.outage and node.outage.silent_for == math.inf for node in nodes)
+            self.on_new_server(", ".join(node.name for node in nodes), old_may_live=not gone)
+
+    def _rest(self, nodes: list[Node]) -> None:
+        """An idle process does not ask for the primary. So its next call asks first, and uses no local copy."""
+        if not self._is_resting:
+            self._discovery, self._is_resting = None, True
+        self.undiscovered = True
+        for node in nodes:
+            node.doubt_name()
 
     def recheck_now(self) -> None:
         for node in list(self.topology.nodes.values()):

@@ -49,6 +49,11 @@ class Topology:
         """Whether `primary` can answer yet."""
         return True
 
+    @property
+    def may_rest(self) -> bool:
+        """Whether `refresh` asks a server each time, and that has answered."""
+        return False
+
     def refresh(self, troubled: bool) -> bool:
         """Look for changes, off the request path. True if a primary was replaced."""
         return False
@@ -134,6 +139,10 @@ class SentinelService(_Discovered):
     @property
     def known(self) -> bool:
         return self._address is not None
+
+    @property
+    def may_rest(self) -> bool:
+        return self.known and self._error == "none"
 
     def primary(self, key: str) -> Node:
         if self._address is None:
