@@ -8,6 +8,7 @@ from collections.abc import Callable
 import redis
 
 from cacheguard import Guard
+from cacheguard.stores.keys import META, companion_suffix
 
 from .servers import redis_server
 
@@ -41,6 +42,11 @@ def _memory(server: redis.Redis, store: Callable[[str], object]) -> int:
     return server.info("memory")["used_memory"] - before
 
 
+def _with_meta(server: redis.Redis, key: str, data: bytes) -> None:
+    server.set(key, data, ex=300)
+    server.set(META + companion_suffix(key), 0, ex=300)  # Redis keeps a small number at no cost
+
+
 def main() -> None:
     logging.disable()  # filling the cache is a surge of loads
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # across cores, most of Redis's time is waking up
@@ -56,6 +62,9 @@ def main() -> None:
         loaded = _memory(server, lambda key: guard.get_or_load(key, lambda: VALUE))
         plain = _memory(server, lambda key: server.set(key, codec.dumps(VALUE), ex=300))
         print(f"Memory for a 100-byte entry, against django-redis's SET: {loaded / plain:.2f}x")
+        bare = _memory(server, lambda key: _with_meta(server, key, codec.dumps(VALUE)))
+        print(f"The same with a meta that holds nothing: {bare / plain:.2f}x")
+        print(f"Bytes for each entry: {plain // ENTRIES}, {bare // ENTRIES} with that, {loaded // ENTRIES} with ours")
         time.sleep(30)  # until no key is hot
         before = server.info("stats")["total_commands_processed"]
         time.sleep(IDLE_SECONDS)

@@ -223,8 +223,9 @@ class Read:
         self.asked_at, self._unsure, asking = monotonic(), mode != "peek", self.reader.leases.asking
         asking[self.token] = threading.get_ident()
         try:
+            request = self.request
             found = await self.store.read(
-                self.io, self.request.key, mode, self.token, self.request.source.policy.lease_ms, over
+                self.io, request.key, mode, self.token, request.source.policy.lease_ms, over, request.tags
             )
         except StoreDown as down:
             self._unsure &= down.sent
@@ -247,7 +248,7 @@ class Read:
         if entry.stamps or request.tags or policy.strong or request.source.live:
             # A load that began after we arrived is as new as our own would be, whatever has been written since.
             is_ours = bool(self._before_us and entry.token) and entry.token not in self._before_us and not uncommitted()
-            if not await stamps.stand(self.io, self.store, request, entry, only_own=is_ours):
+            if not await stamps.stand(self.io, self.store, request, entry, is_ours, found.tags):
                 return None
         if entry.stamps or entry.epoch != found.epoch:
             if await stamps.is_suspect(self.io, self.store, request, entry, found.epoch):

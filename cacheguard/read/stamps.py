@@ -8,7 +8,7 @@ servers held it and its stamps. Under another epoch it is suspect.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -72,8 +72,16 @@ class Stamps:
         lease.stamps = {**(lease.stamps or {}), OVERTAKEN: "-"}
         return False
 
-    async def stand(self, io: IO, store: Store, request: Request, entry: Entry, only_own: bool = False) -> bool:
-        """With `only_own`, the entry must just be of the kind that the request asks for."""
+    async def stand(
+        self,
+        io: IO,
+        store: Store,
+        request: Request,
+        entry: Entry,
+        only_own: bool = False,
+        read: Mapping[str, bytes | None] | None = None,
+    ) -> bool:
+        """With `only_own`, the entry must just be of the kind that the request asks for. `read` came with it."""
         stamps = dict(entry.stamps or {})
         revision = stamps.pop(REVISION, None)
         if revision or request.source.policy.strong:
@@ -88,6 +96,8 @@ class Stamps:
         expected = list(map(encode_key, stamps.values()))
         if entry.fresh_for == math.inf and all(tag.startswith(STAMP) for tag in stamps):
             return await store.stamps(io, list(stamps), int(LONGEST_STAMP * 1000)) == expected
+        if read and stamps.keys() <= read.keys():
+            return list(map(read.get, stamps)) == expected
         return await store.recall(io, list(stamps)) == expected
 
     def _suffice(self, store: Store, request: Request, stamps: Collection[str], is_redirect: bool) -> bool:

@@ -94,10 +94,13 @@ class Store(ABC):
     # Loaded values
 
     @abstractmethod
-    async def read(self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"") -> Found:
+    async def read(
+        self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"", tags: Sequence[str] = ()
+    ) -> Found:
         """Read the entry. Take the lease for `ms` if there is none, or if its meta is `over`.
 
         A grant over a value comes with empty data: the caller has it already, and it may be large.
+        A hit may come with the stamps of the `tags`, which spares the caller an exchange.
         """
 
     @abstractmethod

@@ -45,6 +45,7 @@ class Found(NamedTuple):
     granted: bool = False  # the reader now holds the lease
     fence: int = 0  # ms until a delayed delete falls due
     epoch: bytes = b""  # of the server that answered
+    tags: dict[str, bytes | None] | None = None  # their stamps, if those could be read with it
 
     @property
     def identity(self) -> bytes:
@@ -102,7 +103,7 @@ class Entry:
     @classmethod
     def parse(cls, found: Found, bare_grace: float = 0.0) -> "Entry | None":
         """None if nothing is stored, or nothing that this version can read."""
-        data, ttl, meta, lease, lease_ttl, _, _, _ = found
+        data, ttl, meta, lease, lease_ttl, _, _, _, _ = found
         raises = data is None
         if data is None:
             if not lease or lease[:1] != MISSING:

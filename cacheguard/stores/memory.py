@@ -150,7 +150,9 @@ class MemoryStore(MemoryFilters, Store, PerProcess):
             log, stamps = self._rows[space], await self.stamps(io, [space + mark for mark in marks], ms)
             return RowStamps(log.tick(self._clock.now()), log.extend(tables, ms), list(map(log.written, marks)), stamps)
 
-    async def read(self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"") -> Found:
+    async def read(
+        self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"", tags: Sequence[str] = ()
+    ) -> Found:
         with self._lock:
             if mode == "clear":
                 await self.delete(io, [key])

@@ -118,6 +118,18 @@ def test_a_tag_reaches_another_processs_copies_and_adds_no_round_trip(server, ma
     assert [reader.get_or_load(key, lambda: "v2", tags=["t"]) for key in "ab"] == ["v2", "v2"]
 
 
+def test_a_hit_that_is_not_local_reads_its_tags_with_its_value_and_still_ends_with_them(server, local, make_guard):
+    def read(value):
+        return local.get_or_load("tagged", lambda: value, tags=["a", "b"], local=False)
+
+    local.parts.monitor.stop()
+    assert {read(value) for value in ["v1"] + ["v2"] * 5} == {"v1"}
+    before = server.commands_run("mget", "evalsha")
+    assert {read("v2") for _ in range(100)} == {"v1"} and server.commands_run("mget", "evalsha") - before < 120
+    make_guard(server.url).invalidate_tags("b")
+    assert read("v2") == "v2"
+
+
 @pytest.mark.parametrize(("key_length", "value_length"), [(10, 2000), (3000, 10), (10, 10)])
 @pytest.mark.slow
 def test_memory_stays_within_the_limit(server, make_guard, key_length, value_length):

@@ -44,7 +44,7 @@ _PING = ("PING",)
 # A large value gets more time on top of the guarded timeout: the last 8 MB may wait in buffers, on a slow network.
 _BUFFERED, _BYTES_A_SECOND = 8e6, 2e6
 _CHUNK = 1 << 20
-_HITS_IN_A_ROW = 3  # after which the next read is taken to be one too
+_HITS_BEFORE_A_GUESS = 3  # after which the next read is taken to be one too
 
 
 class RedisStore(Store):
@@ -53,7 +53,7 @@ class RedisStore(Store):
         self.router = Router(topology, self.events)
         self.backlog = Backlog(self.router, self.events)
         self.router.on_back = self.backlog.send_all
-        self._hits = 0  # guarded reads in a row that have found a value
+        self._hits = 0  # guarded reads that have found a value, since the last miss or wrong guess
 
     def is_settling(self) -> bool:
         return bool(self.router.settling_until)
@@ -149,7 +149,9 @@ class RedisStore(Store):
         batches = self.router.scan_batches(io, f"{OURS}[lmd][{{=#]*{glob}*")
         return list(filter(glob_regex(glob).fullmatch, {owner(name) async for batch in batches for name in batch}))
 
-    async def read(self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"") -> Found:
+    async def read(
+        self, io: IO, key: str, mode: Mode, token: bytes = b"", ms: int = 0, over: bytes = b"", tags: Sequence[str] = ()
+    ) -> Found:
         if self.backlog.everything:
             raise StoreDown("Redis has missed invalidations")
         suffix = companion_suffix(key)
@@ -158,8 +160,8 @@ class RedisStore(Store):
             if self.router.undiscovered or self.backlog.active or not unforked[0]:
                 await self._prepare(io, (key,), GUARDED_TIMEOUT)
             node = self.topology.primary(key)
-            if self._hits >= _HITS_IN_A_ROW and mode == "need" and not over and node.tracker.trusted_until:
-                if found := await self._read_without_script(io, node, keys):
+            if self._hits >= _HITS_BEFORE_A_GUESS and mode == "need" and not over and node.tracker.trusted_until:
+                if found := await self._read_without_script(io, node, keys, tags):
                     return found
                 self._hits = 0
             commands: list[Command] = [("EVALSHA", scripts.READ, "4", *keys, mode, token, str(ms + LINGER_MS), over)]
@@ -179,26 +181,24 @@ class RedisStore(Store):
             self._hits = 0
             return Found(None, -2, None, None, 0, True, 0, epoch)
         self._hits += mode == "need" and len(reply) == 5 and not reply[3]
-        return Found._make((*reply, False, 0, epoch) if len(reply) == 5 else (*reply, epoch))
+        return Found._make((*reply, False, 0, epoch, None) if len(reply) == 5 else (*reply, epoch, None))
 
-    async def _read_without_script(self, io: IO, node: Node, keys: Sequence[str]) -> Found | None:
+    async def _read_without_script(self, io: IO, node: Node, keys: Sequence[str], tags: Sequence[str]) -> Found | None:
         """A script costs Redis several times as much. None for all but a hit with nothing else to tell.
 
         Redis runs what arrives together without a break. A proxy may not, but there no tracker is trusted.
         """
-        commands = (("PTTL", keys[0]), ("PTTL", keys[1]), ("MGET", *keys[:3]))
+        if tags and (self.topology.sharded or self.backlog.active):
+            tags = ()
+        commands = (("PTTL", keys[0]), ("PTTL", keys[1]), ("MGET", *keys[:3], *tags))
         ttl, meta_ttl, values = await node.call(io, commands, GUARDED_TIMEOUT, True)
         if type(ttl) is not int or type(meta_ttl) is not int or type(values) is not list:
             return None
-        (data, meta, lease), epoch = values, node.tracker.epoch()
-        if (
-            data is None
-            or lease
-            or not epoch
-            or (meta and (meta == UNCACHEABLE or abs(meta_ttl - ttl) > META_SLACK_MS))
-        ):
+        (data, meta, lease, *stamps), epoch = values, node.tracker.epoch()
+        is_doubtful = meta and (meta == UNCACHEABLE or abs(meta_ttl - ttl) > META_SLACK_MS)  # read.lua decides
+        if data is None or lease or not epoch or is_doubtful:
             return None
-        return Found(data, ttl, meta, None, 0, False, 0, epoch)
+        return Found(data, ttl, meta, None, 0, False, 0, epoch, dict(zip(tags, stamps, strict=True)) if tags else None)
 
     async def end(
         self, io: IO, key: str, token: bytes, how: Ending, data: bytes = b"", ms: int | None = None, meta: bytes = b"",
