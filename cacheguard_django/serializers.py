@@ -52,6 +52,8 @@ class DefaultCodec:
     def loads(data: bytes) -> Any:
         return pickle.loads(data) if data[-1] == 46 else int(data)  # every pickle ends with a dot
 
+    loads_mutable = staticmethod(pickle.loads)  # for local copies, which keep an integer as it is
+
 
 def codec_for(client: Any) -> ClientCodec | DefaultCodec:
     stock = (

@@ -28,7 +28,7 @@ from cacheguard.stores.base import Store
 from cacheguard.stores.keys import LEASE, companion_suffix
 from cacheguard.stores.watch import Watch
 
-_DECODES = 16  # hits after which a value is worth a copier
+_DECODES = 100  # hits after which a value is worth a copier, which takes about 20 decodes to make
 _COPY_OVERHEAD = 860  # bytes: the Copy, its tuples and floats, and its places in the dicts
 _WATCH_OVERHEAD = 440
 _SEEN_OVERHEAD = 100
@@ -53,7 +53,8 @@ class Copy:
         if type(value) in IMMUTABLE or type(value) is Redirect or getattr(type(value), "cacheguard_immutable", False):
             self.data, self.thaw, size = value, None, max(size, sys.getsizeof(value))
         elif not entry.raises:
-            self.thaw, self.decodes = partial(source.codec.loads, entry.data), _DECODES
+            loads = getattr(source.codec, "loads_mutable", source.codec.loads)
+            self.thaw, self.decodes = partial(loads, entry.data), _DECODES
         self.size = size + self.key.__sizeof__() + _COPY_OVERHEAD + _WATCH_OVERHEAD * len(watches)
         # A read from the store now and then keeps the tags of a value without expiry alive.
         end = held.read_at + (min(entry.fresh_for, LONGEST_STAMP / 2) if entry.stamps else entry.fresh_for)
@@ -143,14 +144,11 @@ class LocalTier(PerProcess):
         copy.hits += 1
         if (thaw := copy.thaw) is None:
             return copy.data
-        if copy.decodes:
-            self._count_decode(copy, thaw)
+        if copy.decodes > 0:
+            copy.decodes -= 1
+            if copy.decodes <= 0 and (copier := copier_of(thaw())):
+                self._edit(self._give_copier, copy, thaw, *copier)
         return thaw()
-
-    def _count_decode(self, copy: Copy, thaw: Callable[[], object]) -> None:
-        copy.decodes = left = max(copy.decodes - 1, 0)
-        if not left and (copier := copier_of(thaw())):
-            self._edit(self._give_copier, copy, thaw, *copier)
 
     def age(self, key: str) -> float | None:
         """Of the copy that `get` has just served, if its entry has an expiry."""

@@ -264,7 +264,7 @@ HOT_VALUES = {
 def test_however_hot_a_value_is_each_caller_gets_an_object_of_its_own(local, name):
     value = HOT_VALUES[name]
     make_local(local, lambda: local.get_or_load("hot", lambda: value))
-    given = [local.get_or_load("hot", Source()) for _ in range(40)]
+    given = [local.get_or_load("hot", Source()) for _ in range(120)]
     assert all(
         each == value and list(map(type, containers(each))) == list(map(type, containers(value))) for each in given
     )
@@ -276,7 +276,7 @@ def test_however_hot_a_value_is_each_caller_gets_an_object_of_its_own(local, nam
 def test_a_hot_value_that_holds_itself(local):
     (value := []).append(value)
     make_local(local, lambda: local.get_or_load("hot", lambda: value))
-    assert all(each[0] is each for each in [local.get_or_load("hot", Source()) for _ in range(40)])
+    assert all(each[0] is each for each in [local.get_or_load("hot", Source()) for _ in range(120)])
 
 
 def test_hot_plain_data_is_not_decoded_for_each_caller_and_its_memory_counts(server, make_guard):
@@ -292,12 +292,12 @@ def test_hot_plain_data_is_not_decoded_for_each_caller_and_its_memory_counts(ser
 
     guard, rows = (
         make_guard(server.url, codec=(codec := Counting())),
-        [{"id": pk, "at": parsed(pk)} for pk in range(1000)],
+        [{"id": pk, "at": parsed(pk)} for pk in range(200)],
     )
     make_local(guard, lambda: guard.get_or_load("hot", lambda: rows))
     before = guard.engine.local.size
     tracemalloc.start()
-    for _ in range(20):
+    for _ in range(110):
         guard.get_or_load("hot", Source())
     gc.collect()
     kept = tracemalloc.get_traced_memory()[0]
