@@ -205,13 +205,14 @@ def attributes_read(code: CodeType) -> frozenset[str]:
 def lasting_changes(code: CodeType) -> Iterator[str]:
     """The names of what it may change or record in, other than a request, a response or what it has made itself."""
     for each in nested(code):
-        aliases = {"self"}  # local variables that may hold something lasting
+        # Local variables that may hold something lasting: what it is given, and what it imports.
+        aliases = set(each.co_varnames[: each.co_argcount + each.co_kwonlyargcount])
         for statement in _statements(each):
             last, receiver = statement[-1], ""
             lasting = [step for step in statement if _outlasts_a_request(step, aliases)]
             if last.opname == "STORE_GLOBAL" or (last.opname == "STORE_DEREF" and last.argval in each.co_freevars):
                 yield last.argval
-            elif last.opname == "STORE_FAST" and lasting:
+            elif last.opname == "STORE_FAST" and (lasting or any("IMPORT" in step.opname for step in statement)):
                 aliases.add(last.argval)
             elif last.opname.startswith(("STORE_ATTR", "STORE_SUBSCR")):
                 # Its target starts where the store does. Python gives two loads in one instruction one position.

@@ -207,7 +207,20 @@ def limit_by_a_saved_method(r, response):
     return None if allows(*[r.request.path]) else "Too many"
 
 
+def take(bucket, key):
+    bucket[key] += 1
+
+
+def limit_by_an_import(r, response):
+    from django.core.cache import cache
+
+    cache.set("requests", cache.get("requests", 0) + 1)
+
+
 OWN = {
+    "count, in a helper": lambda r, response: take(counts, r.request.path),
+    "count, in a default": lambda r, response, kept=[]: kept.append(1),
+    "count, in what it imports": limit_by_an_import,
     "calls allows()": limit_by_a_saved_method,
     "calls consume()": lambda r, response: None if {}.get(r.request.path, remote).consume(1) else "Too many",
     "calls acquire()": lambda r, response: None if slots.acquire(False) else "Too many",
