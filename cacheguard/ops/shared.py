@@ -13,7 +13,6 @@ from cacheguard.ops.ledger import Ledger
 from cacheguard.runtime.io import SYNC, run
 from cacheguard.runtime.threads import Clock
 from cacheguard.stores.base import Store
-from cacheguard.stores.entry import Found
 from cacheguard.stores.keys import OURS
 
 LEDGER_MS = 7 * 86_400_000
@@ -58,8 +57,8 @@ class SharedFigures:
         ledger = Ledger.parse(_parsed(found.data, dict), max(LEDGER_MS - found.ttl, 0) / 1000)
         workers = run(self._store.admitted(SYNC, f"{self._name}:workers"))
         reports = list(filter(None, self.read(*(f"worker:{worker}" for worker in workers))))
-        name = _name_for(ledger, found, copy, sum_seen)
-        is_renamed, ledger.name, ledger.epoch = name != ledger.name, name, found.epoch.decode()
+        name = _name_for(ledger, epoch := found.epoch.decode(), copy, sum_seen)
+        is_renamed, ledger.name, ledger.epoch = name != ledger.name, name, epoch
         if has_gone_back := copy.clock > ledger.clock:
             ledger.carry_on_from(self._opened(copy))
         if copy.ahead is not None:
@@ -97,12 +96,12 @@ class SharedFigures:
         return run(self._store.remember(SYNC, f"{self._name}:{part}", text.encode(), ms, only_new))
 
 
-def _name_for(stored: Ledger, found: Found, copy: _Copy, sum_seen: int) -> str:
+def _name_for(stored: Ledger, epoch: str, copy: _Copy, sum_seen: int) -> str:
     """Totals that were lost may yet come back, so they go on under their old name only by way of a copy."""
     if copy.sum > stored.sum:
         return copy.name
-    may_be_a_dump = not copy.sum and stored.epoch not in ("", found.epoch.decode())
-    return secrets.token_hex(4) if found.data is None or may_be_a_dump or sum_seen > stored.sum else stored.name
+    may_have_lost = not copy.sum and (sum_seen > stored.sum or stored.epoch != epoch)
+    return secrets.token_hex(4) if may_have_lost or not stored.name else stored.name
 
 
 def _parsed(data: bytes | None, kind: type) -> Any:
