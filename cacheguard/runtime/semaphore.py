@@ -25,6 +25,10 @@ class Semaphore:
         return max(len(self._tickets) - self.limit, 0)
 
     @property
+    def is_empty(self) -> bool:
+        return not self._tickets
+
+    @property
     def is_full(self) -> bool:
         return len(self._tickets) >= self.limit
 

@@ -1,5 +1,6 @@
 """A restart from a dump, or a failover, loses invalidations. Old values must not come back with it."""
 
+import asyncio
 import contextlib
 import json
 import time
@@ -148,6 +149,30 @@ def test_an_idle_process_leaves_the_sentinel_alone_and_then_follows_a_failover_t
         other.invalidate("k")
         assert guard.get_or_load("k", lambda: "new") == "new"
         assert list(guard.engine.store.servers()) == [f"127.0.0.1:{service.replica.port}"]
+
+
+@pytest.mark.parametrize("cancelled", ["before", "after"])
+def test_an_idle_processs_invalidation_reaches_the_new_primary_though_a_call_was_cancelled(make_guard, cancelled):
+    async def cancel(key):
+        service.sentinel.freeze()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(guard.ainvalidate(key), 0.05)
+        await asyncio.sleep(0.3)  # in which the backlog's thread has its turn
+        service.sentinel.thaw()
+
+    def is_resting():
+        return guard.engine.store.router.undiscovered and not guard.engine.store.unsent_invalidations()
+
+    with SentinelSet() as service:
+        (guard := make_guard(service.url)).get_or_load("k", lambda: "old")
+        until(is_resting, 30, 0.1)
+        if cancelled == "before":
+            asyncio.run(cancel("other"))
+            until(is_resting, 30, 0.1)
+        service.sentinel.client.sentinel_failover("shop")
+        until(service.failed_over, 30)
+        guard.invalidate("k") if cancelled == "before" else asyncio.run(cancel("k"))
+        until(lambda: not service.replica.client.exists("k"), 5)
 
 
 def test_a_cluster_failover_that_brings_back_a_tag_of_values_on_other_shards(make_guard):

@@ -81,6 +81,8 @@ class Backlog(PerProcess):
             await self._send(io, due, timeout)
 
     def send_all(self) -> None:
+        if self.keys:
+            run(self._router.discover(SYNC))
         keys = [key for key in list(self.keys) if not self._router.is_down(key)]
         for start in range(0, len(keys), BATCH):
             with contextlib.suppress(redis.RedisError):

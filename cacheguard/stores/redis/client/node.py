@@ -72,6 +72,7 @@ class Node(PerProcess):
         self._slots = Semaphore(self._size, _RESERVE)
         self._opened_at = self._grow_at = 0.0
         self.epoch, self._was_gone = b"", False
+        self.may_be_replaced = False  # nobody is asking the sentinels
         self.tracker = Tracker(self, self._events)
         self.outage: Outage | None = None
 
@@ -204,14 +205,12 @@ class Node(PerProcess):
 
     @property
     def name_holds_until(self) -> float:
-        return self._opened_at + _NAME_CHECK + 1
-
-    def doubt_name(self) -> None:
-        self._opened_at = self.tracker.trusted_until = 0.0
+        return 0.0 if self.may_be_replaced else self._opened_at + _NAME_CHECK + 1
 
     @property
     def is_idle(self) -> bool:
-        return self.tracker.is_idle and all(each.used_at < monotonic() - 1 for each in self._idle[-1:])
+        is_unused = self._slots.is_empty and all(each.used_at < monotonic() - 1 for each in self._idle[-1:])
+        return is_unused and self.tracker.is_idle
 
     def answers(self) -> bool:
         try:

@@ -55,8 +55,8 @@ class Router(PerProcess):
 
     def _start_afresh(self) -> None:
         self._checking: set[Node] = set()
-        self._troubled = self._is_resting = False
-        self._discovery: Event | None = None
+        self._troubled = False
+        self._discovery: Event | None = None  # while one is under way
         self.undiscovered = self.topology.fails_over
 
     def on_connect(self) -> None:
@@ -198,19 +198,22 @@ class Router(PerProcess):
         if not self.undiscovered:
             return
         self._keeper.start()
-        if (self._is_resting or not self.topology.known) and self._discovery is None:
+        if (discovery := self._discovery) is None:
             self._discovery = discovery = Event()
+            try:
+                spawn("discovery", self._discover, discovery)
+            except RuntimeError:  # Python starts no thread as it exits
+                self._discover(discovery)
+        if not await io.wait(discovery, _DISCOVERY):  # only the first callers wait for a sentinel that hangs
+            self.undiscovered = False
+            discovery.fire()
 
-            def discover() -> None:
-                try:
-                    self._refresh(True)
-                finally:
-                    discovery.fire()
-
-            spawn("discovery", discover)
-        if self._discovery and not await io.wait(self._discovery, _DISCOVERY):
-            self._discovery.fire()  # only the first callers wait for a sentinel that hangs
-        self.undiscovered = self._is_resting = False
+    def _discover(self, discovery: Event) -> None:
+        try:
+            self._refresh(True)
+        finally:
+            self.undiscovered, self._discovery = False, None
+            discovery.fire()
 
     def _tick(self) -> None:
         nodes = list(self.topology.nodes.values())
@@ -236,14 +239,14 @@ class Router(PerProcess):
             # A Cluster's old primary stops taking writes before the new one starts. A sentinel's does not.
             gone = self.topology.sharded or all(node.outage and node.outage.silent_for == math.inf for node in nodes)
             self.on_new_server(", ".join(node.name for node in nodes), old_may_live=not gone)
+        for node in nodes:
+            node.may_be_replaced = False
 
     def _rest(self, nodes: list[Node]) -> None:
         """An idle process does not ask for the primary. So its next call asks first, and uses no local copy."""
-        if not self._is_resting:
-            self._discovery, self._is_resting = None, True
-        self.undiscovered = True
+        self.undiscovered |= self._discovery is None
         for node in nodes:
-            node.doubt_name()
+            node.may_be_replaced, node.tracker.trusted_until = True, 0.0
 
     def recheck_now(self) -> None:
         for node in list(self.topology.nodes.values()):
