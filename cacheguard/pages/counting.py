@@ -4,32 +4,33 @@ Its bytecode has to show that it does neither. So a method that we can neither f
 """
 
 import contextvars
-import datetime
 import inspect
 import re
+import sys
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
 
 from cacheguard.pages.decorators import variables_of
 from cacheguard.pages.hooks import AFTER, BEFORE, code_of
-from cacheguard.pages.packages import COUNT_NOTHING, COUNTERS, FRAMEWORKS, HIDE_NOTHING
+from cacheguard.pages.packages import COUNT_NOTHING, COUNTERS, HIDE_NOTHING
 from cacheguard.runtime.code import by_identity, module_of, name_of
 from cacheguard.runtime.flow import LOG_METHODS, lasting_changes, names_in
-from cacheguard.runtime.operands import called_attributes
+from cacheguard.runtime.operands import called_paths
 
-_AT_ANY_TIME = (*BEFORE, *AFTER, "allow_request")
+_AT_ANY_TIME = (*BEFORE, *AFTER, "allow_request", "__enter__")
 _KNOWN = (*HIDE_NOTHING, *COUNT_NOTHING)
 _OF_ONE_REQUEST = ("ContextVar", "_local", "local", "Local")  # of contextvars, threading, gevent, asgiref and Werkzeug
 _CHANCE = frozenset({
     "random", "choice", "choices", "randint", "randrange", "uniform", "sample", "shuffle", "getrandbits", "randbelow",
     "randbits",
 })  # fmt: skip
-_PLAIN_TYPES = (str, bytes, dict, list, set, re.Pattern, re.Match, datetime.datetime, datetime.timedelta)
+_PLAIN_TYPES = (str, bytes, dict, list, set, re.Pattern, re.Match, contextvars.ContextVar)
 # Those that change a container are harmless only where `lasting_changes` finds that it does not last.
 _HARMLESS = frozenset({
-    *(name for kind in (*_PLAIN_TYPES, contextvars.ContextVar) for name in dir(kind)), *LOG_METHODS,
+    *(name for kind in _PLAIN_TYPES for name in dir(kind)), *LOG_METHODS,
     "get_response", "ensure_sync", "bind", "isEnabledFor",
+    "astimezone", "date", "isoformat", "now", "strftime", "timestamp", "today", "total_seconds",
     "accepts", "best_match", "build_absolute_uri", "get_full_path", "get_full_path_info", "get_host", "get_port",
     "getlist", "is_secure", "has_perm", "get_username",
     "delete_cookie", "get_data", "getvalue", "has_header", "set_cookie", "set_data",
@@ -49,14 +50,17 @@ def _reason(hook: Any) -> str:
     if any(module_of(each).startswith(COUNTERS) for each in functions):
         return "counts its requests"
     unknown = [each for each in functions if not module_of(each).startswith(_KNOWN)]
-    if any(map(_changes_what_lasts, unknown)):
-        return "may count its requests"
+    if counter := next(filter(_changes_what_lasts, unknown), None):
+        return f"may count its requests, in {name_of(counter)}"
     if name_of(hook).startswith(_KNOWN):  # the libraries that it uses raise no doubt
         return ""
-    if any(_CHANCE & names_in(each.__code__) for each in unknown):
-        return "may decide by chance"
-    doubts = {name for each in unknown for name in _unknown_methods(each, hook)} - {each.__name__ for each in functions}
-    return f"calls {min(doubts)}(), which may count its requests" if doubts else ""
+    found = {each.__name__ for each in functions}
+    for function in unknown:
+        if _CHANCE & names_in(function.__code__):
+            return f"may decide by chance, in {name_of(function)}"
+        if doubts := _unknown_methods(function, found):
+            return f"calls {min(doubts)}(), which may count its requests, in {name_of(function)}"
+    return ""
 
 
 def _changes_what_lasts(function: FunctionType) -> bool:
@@ -64,18 +68,25 @@ def _changes_what_lasts(function: FunctionType) -> bool:
     return any(type(held.get(name)).__name__ not in _OF_ONE_REQUEST for name in lasting_changes(function.__code__))
 
 
-def _unknown_methods(function: FunctionType, hook: Any) -> set[str]:
-    names, held = names_in(function.__code__), {**function.__globals__, **variables_of(function)}
-    owners = [hook, *map(held.get, names)]
-    owners += [vars(each).get(name) for each in owners if type(each) is ModuleType for name in names]  # `os.path`
-    called = called_attributes(function.__code__) - _HARMLESS
-    return {name for name in called if not any(_has_known(owner, name) for owner in owners)}
+def _unknown_methods(function: FunctionType, found: set[str]) -> set[str]:
+    """`found` has the names of the functions that are judged with it."""
+    held = {**function.__globals__, **variables_of(function)}
+
+    def is_known(*path: str) -> bool:
+        variable, *between, name = path
+        if name in _HARMLESS or path == ("", "__enter__"):  # the call that gave it has been judged
+            return True
+        if variable in ("self", "cls"):
+            return name in found and not between
+        owner = held.get(variable)
+        for each in between:
+            owner = inspect.getattr_static(owner, each, None)
+        if type(owner) is ModuleType and (_is_standard(owner) or f"{owner.__name__}.".startswith(_KNOWN)):
+            return True
+        return name in found and not between and inspect.getattr_static(owner, name, None) is not None
+
+    return {path[-1] for path in called_paths(function.__code__) if not is_known(*path)}
 
 
-def _has_known(owner: object, name: str) -> bool:
-    """Whether it is a module with that member, or a class that has that method from a framework."""
-    member = inspect.getattr_static(owner, name, None)
-    if type(owner) is ModuleType:
-        return member is not None
-    is_class = issubclass(type(owner), type)
-    return is_class and type(member) is FunctionType and module_of(member).startswith(FRAMEWORKS)
+def _is_standard(module: ModuleType) -> bool:
+    return module.__name__.partition(".")[0] in sys.stdlib_module_names

@@ -51,6 +51,8 @@ def reachable(
         named = [*selves, *map(function.__globals__.get, names), *map(contents, function.__closure__ or ())]
         members = [(inspect.getattr_static(each, name, None), [each]) for each in named for name in (*names, *implied)]
         for each, its_owners in [*((each, []) for each in named), *members]:
+            each = each.func if type(each) is functools.partial else each
+            its_owners = [each.__self__] if type(each) is MethodType else its_owners
             each = cast(Any, each).__func__ if type(each) in (MethodType, staticmethod, classmethod) else each
             if type(each) is FunctionType and each not in seen and len(seen) < 200:
                 if module_of(each).partition(".")[0] not in sys.stdlib_module_names and follows(each):

@@ -52,9 +52,12 @@ def is_in_a_loop(code: CodeType, offset: int) -> bool:
     return not steps.returns(index) and index in steps.reached_from(steps.after_result_of(index))
 
 
-def called_attributes(code: CodeType) -> set[str]:
-    """The names that it calls after a dot."""
-    return {name for each in nested(code) for name in _Steps(each).called_attributes()}
+def called_paths(code: CodeType) -> set[tuple[str, ...]]:
+    """What it calls after a dot, as ("os", "path", "exists"). "" stands for what is not in a variable.
+
+    A `with` calls `__enter__`.
+    """
+    return {path for each in nested(code) for path in _Steps(each).called_paths()}
 
 
 class _Steps:
@@ -89,13 +92,21 @@ class _Steps:
             queue += new
         return found
 
-    def called_attributes(self) -> Iterator[str]:
+    def called_paths(self) -> Iterator[tuple[str, ...]]:
         for index, step in enumerate(self._steps):
-            if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            if step.opname == "LOAD_SPECIAL" and "exit" in step.argrepr:  # it follows a COPY
+                yield *self._path(index - 2), "__enter__"
+            elif step.opname == "LOAD_ATTR":
                 for taker, depth in self.takers([(index + 1, 1)]):
                     call = self._steps[taker]  # its arguments lie above what it calls
                     if call.opname.startswith("CALL") and int(depth) > _arguments(call):
-                        yield step.argval
+                        yield self._path(index)
+
+    def _path(self, index: int) -> tuple[str, ...]:
+        step = self._steps[index]
+        if step.opname == "LOAD_ATTR":
+            return *self._path(index - 1), step.argval
+        return (step.argval if step.opname.startswith(("LOAD_FAST", "LOAD_GLOBAL", "LOAD_DEREF")) else "",)
 
     def takers(self, starts: list[tuple[int, Place]]) -> Iterator[tuple[int, Place]]:
         """Those that may learn something of the value, and where it is then."""

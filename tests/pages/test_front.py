@@ -1,6 +1,8 @@
 """Answers that are given before the framework sees the request."""
 
+import contextlib
 import datetime
+import functools
 import itertools
 import logging
 import os
@@ -8,6 +10,7 @@ import random
 import re
 import threading
 import time
+import types
 import urllib.parse
 import uuid
 from collections import Counter, defaultdict
@@ -217,7 +220,36 @@ def limit_by_an_import(r, response):
     cache.set("requests", cache.get("requests", 0) + 1)
 
 
+class Limiter:
+    def __init__(self, store):
+        self.store = store
+
+    def limit(self):
+        return self.store.limit()
+
+    def measure(self):
+        with self.store.time():
+            return None
+
+
+limiter = Limiter(types.SimpleNamespace(limit=list, time=contextlib.nullcontext))
+take_one = functools.partial(take, counts)
+
+
+def limit_by_a_context(r, response):
+    with slots:
+        return None
+
+
+throttling = types.ModuleType("throttling")
+throttling.Throttled = type("Throttled", (), {})
+
 OWN = {
+    "calls __enter__()": limit_by_a_context,
+    "calls Throttled()": lambda r, response: throttling.Throttled() and None,
+    "calls limit()": lambda r, response: limiter.limit(),
+    "calls time()": lambda r, response: limiter.measure(),
+    "count, in a partial": lambda r, response: take_one(r.request.path),
     "count, in a helper": lambda r, response: take(counts, r.request.path),
     "count, in a default": lambda r, response, kept=[]: kept.append(1),
     "count, in what it imports": limit_by_an_import,

@@ -16,6 +16,7 @@ from cacheguard_django import in_front
 from cacheguard_flask import CacheGuard
 
 from . import drivers
+from .drivers import DjangoReq, FlaskReq
 
 IN_FRONT = 'hit; detail="in front"'
 USUAL = [
@@ -85,7 +86,7 @@ class DjangoFronted(Fronted, drivers.DjangoSite):
         def middleware(get_response):
             def call(request):
                 response = get_response(request)
-                text = hook(drivers.DjangoReq(request, {}), response)
+                text = hook(DjangoReq(request, {}), response)
                 return HttpResponse(text, status=503) if text else response
 
             return call
@@ -113,5 +114,5 @@ class FlaskFronted(Fronted, drivers.FlaskSite):
     def hook(self, hook):
         @self.app.after_request
         def after(response):
-            text = hook(drivers.FlaskReq({}), response)
+            text = hook(FlaskReq({}), response)
             return flask.Response(text, 503) if text else response
