@@ -133,7 +133,7 @@ def test_a_sentinel_failover_that_drops_the_invalidation_of_a_process_that_has_e
         assert prices(guard, "new") == ["new"] * 6
 
 
-def test_an_idle_process_leaves_the_sentinel_alone_and_then_follows_a_failover_that_it_slept_through(make_guard):
+def test_an_idle_process_seldom_asks_the_sentinel_and_still_follows_a_failover(make_guard):
     def commands():
         return service.sentinel.client.info("stats")["total_commands_processed"]
 
@@ -143,7 +143,7 @@ def test_an_idle_process_leaves_the_sentinel_alone_and_then_follows_a_failover_t
         until(lambda: guard.engine.store.router.undiscovered, 30, 0.1)
         before = commands()
         time.sleep(2)
-        assert commands() - before <= 2
+        assert commands() - before <= 4
         service.sentinel.client.sentinel_failover("shop")  # the old primary goes on taking writes
         until(service.failed_over, 30)
         other.invalidate("k")

@@ -72,7 +72,7 @@ class Node(PerProcess):
         self._slots = Semaphore(self._size, _RESERVE)
         self._opened_at = self._grow_at = 0.0
         self.epoch, self._was_gone = b"", False
-        self.may_be_replaced = False  # nobody is asking the sentinels
+        self.may_be_replaced = False  # the sentinels are seldom asked
         self.tracker = Tracker(self, self._events)
         self.outage: Outage | None = None
 

@@ -24,6 +24,7 @@ from cacheguard.stores.watch import Events
 BATCH = 500
 SETTLING = 7.0  # seconds in which every process finds a new primary: longer than a node's check of its name
 _DISCOVERY = 4 * GUARDED_TIMEOUT  # it takes several exchanges, on a machine that is busy starting its workers
+_RESTING_PERIOD = 2.0
 _PROXY_ROUTES = 1024  # keys that are tried to find every server behind a proxy
 
 Work = Sequence[tuple[str, Sequence[Command]]]  # each key with its commands
@@ -55,7 +56,7 @@ class Router(PerProcess):
 
     def _start_afresh(self) -> None:
         self._checking: set[Node] = set()
-        self._troubled = False
+        self._troubled, self._refreshed_at = False, 0.0
         self._discovery: Event | None = None  # while one is under way
         self.undiscovered = self.topology.fails_over
 
@@ -234,7 +235,7 @@ class Router(PerProcess):
                 spawn("check", self._check, node)  # a hanging server must not hold up the others
 
     def _refresh(self, troubled: bool) -> None:
-        nodes = list(self.topology.nodes.values())
+        nodes, self._refreshed_at = list(self.topology.nodes.values()), time.monotonic()
         if self.topology.refresh(troubled):
             # A Cluster's old primary stops taking writes before the new one starts. A sentinel's does not.
             gone = self.topology.sharded or all(node.outage and node.outage.silent_for == math.inf for node in nodes)
@@ -243,7 +244,9 @@ class Router(PerProcess):
             node.may_be_replaced = False
 
     def _rest(self, nodes: list[Node]) -> None:
-        """An idle process does not ask for the primary. So its next call asks first, and uses no local copy."""
+        """An idle process seldom asks for the primary. So its next call asks first, and uses no local copy."""
+        if time.monotonic() > self._refreshed_at + _RESTING_PERIOD:  # in case no sentinel answers that call
+            self._refresh(False)
         self.undiscovered |= self._discovery is None
         for node in nodes:
             node.may_be_replaced, node.tracker.trusted_until = True, 0.0
