@@ -66,7 +66,7 @@ class Monitor(PerProcess):
         self._id = new_token().decode()
         self._last: tuple[float, dict[str, dict[str, float]]] = (self._engine.clock.now(), {})
         self._latest: dict[str, Any] = {"rates": {}, "keys": [], "slowest": []}
-        self._slow_ticks = 0
+        self._slow_ticks = self._busy_ticks = 0
         self._shared, self._idle_ticks = SharedFigures(self._store, self._engine.namespace, self._engine.clock), 0
         self._fleet_has_alerts = False
         self._alone: Ledger | None = None  # its own, since it could last report
@@ -166,6 +166,7 @@ class Monitor(PerProcess):
             if found != before.get(source)
         }
         self._slow_ticks += 1
+        self._busy_ticks += bool(rates)
         if self._slow_ticks >= 60:  # the slowest loads are those of the last minute or two
             self._latest["slowest"], counters.slowest, self._slow_ticks = counters.slowest, [], 0
         self._latest |= {"rates": rates, "keys": counters.keys.rates(elapsed)}
@@ -177,6 +178,7 @@ class Monitor(PerProcess):
         return {
             **self._latest,
             "id": self._id,
+            "busy_ticks": self._busy_ticks,
             "worker": {"host": socket.gethostname(), "pid": os.getpid(), "local_bytes": engine.local.size,
                        "local_limit": engine.local.limit, "local_keys": len(engine.local.copies)},
             "counts": self._counts(),

@@ -20,6 +20,7 @@ HISTORY = 120  # seconds
 TICK = ("reads", "hits", "bypassed", "loads", "waits", "leases", "queries", "queries_spared")
 _SPAN, _SPANS = 10, 6  # the last minute is kept in so many spans, of so many seconds
 _MAX_NAMES, _MAX_COUNTERS = 1500, 80
+_FEW_TICKS = 5
 _RESTORING = 3.0  # seconds in which every worker has merged its copy
 
 
@@ -32,8 +33,9 @@ class Ledger:
     memory: dict[str, Any] = field(default_factory=dict)  # of the alerts
     clock: float = 0.0
     spans: dict[str, Totals] = field(default_factory=dict)
-    name: str = ""  # totals under one name never fall
+    name: str = ""  # under one name, its totals neither fall nor jump
     epoch: str = ""  # of the server from which it was last read
+    busy_ticks: dict[str, int] = field(default_factory=dict)  # by worker: those that it has counted
     restored_at: float = -_RESTORING
     now: float = 0.0  # by its clock. Whoever reads it sets this
 
@@ -53,6 +55,10 @@ class Ledger:
         """Counts have just been lost, and some worker may yet bring back more."""
         return self.now < self.restored_at + _RESTORING
 
+    def is_behind(self, report: Mapping[str, Any]) -> bool:
+        """Whether it would count more than a few seconds of that worker's at once."""
+        return report.get("busy_ticks", 0) - self.busy_ticks.get(report["id"], 0) > _FEW_TICKS
+
     def add(self, reports: Iterable[Mapping[str, Any]]) -> None:
         # What workers have counted during a long gap does not belong to the last minute.
         is_recent = self.now - self.clock < _SPAN * _SPANS
@@ -67,6 +73,7 @@ class Ledger:
                     _add(span.setdefault(known, {}), more)
                     counted[name] = _larger(before, counts)
             self.counted[report["id"]] = [0, counted]
+            self.busy_ticks[report["id"]] = report.get("busy_ticks", 0)
 
     def merge(self, copy: "Ledger") -> bool:
         """Both have been given the same reports. True if the copy knew of more."""
@@ -105,6 +112,7 @@ class Ledger:
         # A worker that was only paused comes back with the same totals, so it is remembered for a while.
         silent = sorted(self.counted.items(), key=lambda item: item[1][0])[: workers + 100]
         self.counted = {worker: [ticks + 1, counts] for worker, (ticks, counts) in silent if ticks < 600}
+        self.busy_ticks = {worker: ticks for worker, ticks in self.busy_ticks.items() if worker in self.counted}
 
     def _spans_kept(self) -> dict[str, Totals]:
         return {number: span for number, span in self.spans.items() if int(number) > self.now // _SPAN - _SPANS}

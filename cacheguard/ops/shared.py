@@ -26,7 +26,6 @@ class _Copy(NamedTuple):
     sum: int = 0
     clock: float = 0.0
     ahead: float | None = None  # of the ledger's clock over this process's
-    name: str = ""
 
 
 class SharedFigures:
@@ -57,8 +56,9 @@ class SharedFigures:
         ledger = Ledger.parse(_parsed(found.data, dict), max(LEDGER_MS - found.ttl, 0) / 1000)
         workers = run(self._store.admitted(SYNC, f"{self._name}:workers"))
         reports = list(filter(None, self.read(*(f"worker:{worker}" for worker in workers))))
-        name = _name_for(ledger, epoch := found.epoch.decode(), copy, sum_seen)
-        is_renamed, ledger.name, ledger.epoch = name != ledger.name, name, epoch
+        # Its totals may be lower than those that were last shown, or be about to get back what they had lost.
+        epoch = found.epoch.decode()
+        has_a_break = not ledger.name or ledger.epoch != epoch or any(map(ledger.is_behind, reports))
         if has_gone_back := copy.clock > ledger.clock:
             ledger.carry_on_from(self._opened(copy))
         if copy.ahead is not None:
@@ -70,7 +70,8 @@ class SharedFigures:
             is_short |= ledger.merge(ours)
         if is_short:
             ledger.restored_at = ledger.now
-        if is_short or is_renamed:
+        if is_short or has_a_break:
+            ledger.name, ledger.epoch = secrets.token_hex(4), epoch
             self.store(ledger)
         return ledger, reports
 
@@ -80,7 +81,7 @@ class SharedFigures:
         self.write("sum", {"sum": self._copy.sum, "alerts": len(ledger.alerts)}, LEDGER_MS)
 
     def keep(self, ledger: Ledger) -> str:
-        copy = _Copy(json.dumps(vars(ledger)), ledger.sum, ledger.clock, ledger.now - self._clock.now(), ledger.name)
+        copy = _Copy(json.dumps(vars(ledger)), ledger.sum, ledger.clock, ledger.now - self._clock.now())
         self._copy, self._sum_seen = copy, 0
         return copy.text
 
@@ -94,14 +95,6 @@ class SharedFigures:
 
     def _write_text(self, part: str, text: str, ms: int, only_new: bool = False) -> bool:
         return run(self._store.remember(SYNC, f"{self._name}:{part}", text.encode(), ms, only_new))
-
-
-def _name_for(stored: Ledger, epoch: str, copy: _Copy, sum_seen: int) -> str:
-    """Totals that were lost may yet come back, so they go on under their old name only by way of a copy."""
-    if copy.sum > stored.sum:
-        return copy.name
-    may_have_lost = not copy.sum and (sum_seen > stored.sum or stored.epoch != epoch)
-    return secrets.token_hex(4) if may_have_lost or not stored.name else stored.name
 
 
 def _parsed(data: bytes | None, kind: type) -> Any:

@@ -62,7 +62,7 @@ def test_no_series_falls_or_jumps_when_a_new_worker_is_the_first_to_be_scraped_a
     with Redis() as server:
         (fleet := Fleet(make_guard(server.url))).ticks(2, load(5))
         server.client.save()
-        fleet.ticks(2, load(5))
+        fleet.ticks(10, load(1))
         scrape(fleet.guard)
         server.client.flushall() if loss == "flush" else (server.kill(), server.start())
         Fleet(new := make_guard(server.url))
@@ -70,8 +70,25 @@ def test_no_series_falls_or_jumps_when_a_new_worker_is_the_first_to_be_scraped_a
         until(lambda: is_up(fleet))
         for _ in range(6):
             fleet.ticks(1), scrape(new), scrape(fleet.guard)
-    first, second = series.values()
-    assert (first[0], {*first[1:]}, second) == (20, {21}, [1 if loss == "flush" else 11])
+    assert all(len({*values}) == 1 for values in series.values())
+    assert [values[0] for values in series.values()] == [20, 1 if loss == "flush" else 11, 21]
+
+
+def test_a_series_goes_on_while_nothing_is_lost_and_an_idle_workers_old_counts_never_join_one(server, make_guard):
+    def series():
+        return [(sample.labels["ledger"], sample.value) for sample in samples(busy, "cacheguard_loads_total")]
+
+    idle, busy = make_guard(server.url), make_guard(server.url)
+    (fleet := Fleet(idle, busy)).ticks(6, load(1))
+    ((name, _),) = series()
+    Fleet(busy, make_guard(server.url)).ticks(6, load(1))
+    assert series() == [(name, 24)]
+    server.client.flushall()
+    Fleet(busy := make_guard(server.url)).ticks(2, load(50))
+    ((name, _),) = series()
+    fleet.guards = [busy, idle]
+    fleet.ticks(6)
+    assert series()[0][0] != name and series()[0][1] >= 106
 
 
 def test_an_outage_is_a_gap_in_the_history_and_then_a_recovery(make_guard):
