@@ -99,7 +99,7 @@ class Contender:
     def _count(self) -> int:
         return self._postgres.selects(self._database).total() if self._postgres else 0
 
-    def cells(self, uncached: "Contender") -> tuple[str, ...]:
+    def cells(self, uncached: Contender) -> tuple[str, ...]:
         cold, warm = slice(REQUESTS // TURN), slice(REQUESTS // TURN, None)
         counts = [f"{sum(self.selects[half]) / REQUESTS:.1f}" if self._postgres else "-" for half in (warm, cold)]
         wrong = sum(ours != theirs for ours, theirs in zip(self.pages, uncached.pages, strict=True))

@@ -61,7 +61,7 @@ class Worker:
             if not self._pipe.poll(90):
                 self._stop()
             answer = self._pipe.recv()
-        except (EOFError, OSError):
+        except EOFError, OSError:
             raise Failed("its process died or hung") from None
         if isinstance(answer, Failed):
             raise answer

@@ -4,7 +4,7 @@ import re
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 from cacheguard.config import settings
 from cacheguard.config.codecs import Codec, Pickle
@@ -36,7 +36,6 @@ from cacheguard.values.etcd import EtcdRevisions
 from cacheguard.values.functions import Functions
 from cacheguard.values.strong import StoreRevisions
 
-T = TypeVar("T")
 _DEFAULT_MEMORY = 64 * 2**20
 
 
@@ -102,7 +101,7 @@ class Guard:
         for name, options in settings.mapping("FILTERS", filters or {}).items():
             self.filter(name, **settings.fields("filter field", options, FILTER_FIELDS))
 
-    def get_or_load(
+    def get_or_load[T](
         self, key: str, load: Callable[[], T], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
     ) -> T:
         """The cached value, or else what `load()` returns. Keywords are Policy fields."""
@@ -110,11 +109,11 @@ class Guard:
         return run(self.engine.read(SYNC, found)).get() if type(found) is Request else found
 
     @overload
-    async def aget_or_load(
+    async def aget_or_load[T](
         self, key: str, load: Callable[[], Awaitable[T]], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
     ) -> T: ...
     @overload
-    async def aget_or_load(
+    async def aget_or_load[T](
         self, key: str, load: Callable[[], T], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
     ) -> T: ...
     async def aget_or_load(self, key: str, load: Callable[[], object], policy: PolicySpec = None, **fields: Any) -> Any:
@@ -122,14 +121,14 @@ class Guard:
         found = self._look(key, load, policy, fields)
         return (await self.engine.read(ASYNC, found)).get() if type(found) is Request else found
 
-    def get_or_load_many(
+    def get_or_load_many[T](
         self, keys: Iterable[str], load: Callable[[list[str]], Mapping[str, T]], policy: PolicySpec = None,
         **fields: Unpack[PolicyFields],
     ) -> dict[str, T]:  # fmt: skip
         """The values of the keys that have one. `load` is called once, with those that are not in the cache."""
         return run(self._read_many(SYNC, keys, load, policy, fields))
 
-    async def aget_or_load_many(
+    async def aget_or_load_many[T](
         self, keys: Iterable[str], load: Callable[[list[str]], Awaitable[Mapping[str, T]] | Mapping[str, T]],
         policy: PolicySpec = None, **fields: Unpack[PolicyFields],
     ) -> dict[str, T]:  # fmt: skip

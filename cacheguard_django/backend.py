@@ -6,7 +6,7 @@ Each call of Django's cache API is written once, as an `async def` over an IO, a
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 import redis
 from asgiref.sync import sync_to_async
@@ -26,10 +26,6 @@ from .shared import shared_for
 _REDIS_ERRORS = (redis.ConnectionError, redis.TimeoutError, redis.ResponseError, redis.exceptions.RedisClusterException)
 
 
-T = TypeVar("T")
-K = TypeVar("K")
-
-
 def _ttl(timeout: Any) -> Any:
     if isinstance(timeout, str):
         raise TypeError(f"timeout must be seconds, not {timeout!r}. A key gets a policy from KEYS.")
@@ -42,7 +38,7 @@ def _both_forms(
     """`ignored` takes the call's arguments, and gives its result when an error is ignored."""
     inherited = getattr(RedisCache, name)
 
-    def sync(self: "GuardedCache", *args: Any, **kwargs: Any) -> Any:
+    def sync(self: GuardedCache, *args: Any, **kwargs: Any) -> Any:
         try:
             if self._inherits or kwargs.get("client") is not None:
                 return inherited(self, *args, **kwargs)
@@ -52,7 +48,7 @@ def _both_forms(
                 return ignored(*args, **kwargs)
             return self.ignore(error, ignored(*args, **kwargs))
 
-    async def asynchronous(self: "GuardedCache", *args: Any, **kwargs: Any) -> Any:
+    async def asynchronous(self: GuardedCache, *args: Any, **kwargs: Any) -> Any:
         if self._inherits:
             return await sync_to_async(sync)(self, *args, **kwargs)
         try:
@@ -131,11 +127,11 @@ class GuardedCache(private.BackendInternals):
     # Loaded values
 
     @overload
-    def get_or_set(
+    def get_or_set[T](
         self, key: object, default: Callable[[], T], timeout: Any = ..., version: int | None = None
     ) -> T: ...
     @overload
-    def get_or_set(self, key: object, default: T, timeout: Any = ..., version: int | None = None) -> T: ...
+    def get_or_set[T](self, key: object, default: T, timeout: Any = ..., version: int | None = None) -> T: ...
     def get_or_set(self, key: object, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None) -> Any:
         if not callable(default):
             with self._forgiving(key):
@@ -149,15 +145,15 @@ class GuardedCache(private.BackendInternals):
         return run(self._load(SYNC, key, full, default, timeout)).get() if value is MISS else value
 
     @overload
-    async def aget_or_set(
+    async def aget_or_set[T](
         self, key: object, default: Callable[[], Awaitable[T]], timeout: Any = ..., version: int | None = None
     ) -> T: ...
     @overload
-    async def aget_or_set(
+    async def aget_or_set[T](
         self, key: object, default: Callable[[], T], timeout: Any = ..., version: int | None = None
     ) -> T: ...
     @overload
-    async def aget_or_set(self, key: object, default: T, timeout: Any = ..., version: int | None = None) -> T: ...
+    async def aget_or_set[T](self, key: object, default: T, timeout: Any = ..., version: int | None = None) -> T: ...
     async def aget_or_set(
         self, key: object, default: Any, timeout: Any = DEFAULT_TIMEOUT, version: int | None = None
     ) -> Any:
@@ -168,14 +164,14 @@ class GuardedCache(private.BackendInternals):
         value = self._local(full := self._full(key, version), VERBATIM)
         return (await self._load(ASYNC, key, full, default, timeout)).get() if value is MISS else value
 
-    def get_or_load_many(
+    def get_or_load_many[K, T](
         self, keys: Iterable[K], load: Callable[[list[K]], Mapping[K, T]], timeout: Any = DEFAULT_TIMEOUT,
         version: int | None = None,
     ) -> dict[K, T]:  # fmt: skip
         """`get_or_set` for many keys. `load` is called once, with those that are not in the cache."""
         return run(self._load_many(SYNC, keys, load, timeout, version))
 
-    async def aget_or_load_many(
+    async def aget_or_load_many[K, T](
         self, keys: Iterable[K], load: Callable[[list[K]], Awaitable[Mapping[K, T]] | Mapping[K, T]],
         timeout: Any = DEFAULT_TIMEOUT, version: int | None = None,
     ) -> dict[K, T]:  # fmt: skip

@@ -1,19 +1,16 @@
 """`@cached` on the site's cache."""
 
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 from cacheguard.adapter import Cached, CachedOptions, Decorator, PolicySpec
 
 from .orm import Models
 from .shared import functions, rules
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
 
 @overload
-def cached(function: Callable[P, R], /) -> Cached[P, R]: ...
+def cached[**P, R](function: Callable[P, R], /) -> Cached[P, R]: ...
 @overload
 def cached(policy: PolicySpec = None, *, models: Models = (), **options: Unpack[CachedOptions]) -> Decorator: ...
 def cached(policy: Any = None, *, models: Models = (), **options: Any) -> Any:

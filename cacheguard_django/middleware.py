@@ -48,18 +48,12 @@ class CacheGuardMiddleware:
     def __call__(self, request: Any) -> Any:
         if self._is_async:
             return self._acall(request)
-        outer = current_request.set(request)
-        try:
+        with current_request.set(request):
             return _labelled(request, self.get_response(request))
-        finally:
-            current_request.reset(outer)
 
     async def _acall(self, request: Any) -> Any:
-        outer = current_request.set(request)
-        try:
+        with current_request.set(request):
             return _labelled(request, await self.get_response(request))
-        finally:
-            current_request.reset(outer)
 
     def process_exception(self, request: Any, error: Exception) -> Any:
         return private.to_response(refusal_page(error)) if isinstance(error, Unavailable) else None

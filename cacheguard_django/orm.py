@@ -24,7 +24,7 @@ def require_app(what: str) -> None:
 def get_model(setting: str, label: Any) -> Any:
     try:
         return apps.get_model(label) if isinstance(label, str) else label
-    except (LookupError, ValueError):
+    except LookupError, ValueError:
         known = [model._meta.label for model in apps.get_models()]
         raise ConfigurationError(f"{setting}: {settings.unknown('model', label, known)}") from None
 

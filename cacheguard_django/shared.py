@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import os
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -95,10 +95,10 @@ class Shared:
             [str(keys.key_func(key, keys.key_prefix, version)) for key in _SAMPLE_KEYS]
             for version in (1_234_567, 7_654_321)
         ]
-        first, second = (os.path.commonprefix(each) for each in samples)
+        first, second = (_common_start(*each) for each in samples)
         head, versioned, tail = first.partition("1234567")
         if not versioned:
-            head = os.path.commonprefix([first, second])
+            head = _common_start(first, second)
         if not (head + tail if versioned else head):
             raise ImproperlyConfigured(
                 "clear() cannot tell this cache's keys from others, since KEY_FUNCTION starts them with nothing fixed. "
@@ -223,3 +223,8 @@ def _forget(setting: str, **kwargs: object) -> None:
 
 
 setting_changed.connect(_forget)
+
+
+def _common_start(*texts: str) -> str:
+    alike = itertools.takewhile(lambda letters: len({*letters}) == 1, zip(*texts, strict=False))
+    return "".join(letters[0] for letters in alike)

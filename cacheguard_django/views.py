@@ -4,7 +4,7 @@ import functools
 import sys
 import types
 from collections.abc import Callable
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 from asgiref.sync import iscoroutinefunction
 from django.conf import settings
@@ -36,14 +36,13 @@ from .served import routes, served
 from .shared import default_site, rules
 from .visit import DjangoVisit
 
-View = TypeVar("View", bound=Callable[..., Any])
 _BY_NAME = Declaration(None, {})
 
 
 @overload
-def cached_view(view: View, /) -> View: ...
+def cached_view[View: Callable[..., Any]](view: View, /) -> View: ...
 @overload
-def cached_view(
+def cached_view[View: Callable[..., Any]](
     policy: PolicySpec = None, *, models: Models = (), **fields: Unpack[PolicyFields]
 ) -> Callable[[View], View]: ...
 def cached_view(policy: Any = None, *, models: Models = (), **fields: Any) -> Any:

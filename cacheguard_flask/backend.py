@@ -25,7 +25,7 @@ _was_found = ContextVar("cacheguard.was_found", default=False)  # by a decorator
 class _Codec:
     """Flask-Caching may give the backend another serializer after it has been made."""
 
-    def __init__(self, cache: "GuardedCache") -> None:
+    def __init__(self, cache: GuardedCache) -> None:
         self._cache = cache
 
     def dumps(self, value: object) -> Any:
@@ -48,7 +48,7 @@ class GuardedCache(private.RedisClients, RedisCache):
         self.guard, self._values, self._versions = self._site.guard, self._site.values, Versions(self._site.engine)
 
     @classmethod
-    def factory(cls, app: Flask, config: dict[str, Any], args: list[Any], kwargs: dict[str, Any]) -> "GuardedCache":
+    def factory(cls, app: Flask, config: dict[str, Any], args: list[Any], kwargs: dict[str, Any]) -> GuardedCache:
         if args:
             logging.getLogger("cacheguard").warning("CACHE_ARGS is not used. Give the CACHE_REDIS_ settings instead.")
         return cls(app, config, dict(kwargs))

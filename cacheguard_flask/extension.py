@@ -4,7 +4,7 @@ import argparse
 import logging
 import sys
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 import click
 from flask import Flask
@@ -33,7 +33,6 @@ from .host import FlaskHost, cached, current_site, functions, open_claims
 from .orm import Rows
 from .views import cached_view, intercept
 
-T = TypeVar("T")
 _PREFIX = "CACHEGUARD_"
 _BY_BACKEND = "cacheguard.by_backend"  # in the app's extensions, until its own `init_app` comes
 
@@ -95,29 +94,29 @@ class CacheGuard:
             raise RuntimeError("clear() cannot tell this app's keys from others: set CACHEGUARD_PREFIX.")
         run(site.values.delete_matching(SYNC, f"{escape_glob(prefix)}*"))
 
-    def get_or_load(
+    def get_or_load[T](
         self, key: str, load: Callable[[], T], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
     ) -> T:
         return current_site().guard.get_or_load(key, load, policy, **fields)
 
     @overload
-    async def aget_or_load(
+    async def aget_or_load[T](
         self, key: str, load: Callable[[], Awaitable[T]], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
     ) -> T: ...
     @overload
-    async def aget_or_load(
+    async def aget_or_load[T](
         self, key: str, load: Callable[[], T], policy: PolicySpec = None, **fields: Unpack[PolicyFields]
     ) -> T: ...
     async def aget_or_load(self, key: str, load: Callable[[], object], policy: PolicySpec = None, **fields: Any) -> Any:
         return await current_site().guard.aget_or_load(key, load, policy, **fields)
 
-    def get_or_load_many(
+    def get_or_load_many[T](
         self, keys: Iterable[str], load: Callable[[list[str]], Mapping[str, T]], policy: PolicySpec = None,
         **fields: Unpack[PolicyFields],
     ) -> dict[str, T]:  # fmt: skip
         return current_site().guard.get_or_load_many(keys, load, policy, **fields)
 
-    async def aget_or_load_many(
+    async def aget_or_load_many[T](
         self, keys: Iterable[str], load: Callable[[list[str]], Awaitable[Mapping[str, T]] | Mapping[str, T]],
         policy: PolicySpec = None, **fields: Unpack[PolicyFields],
     ) -> dict[str, T]:  # fmt: skip

@@ -47,7 +47,7 @@ class InnerVisit(FlaskVisit):
             value = self._app.response_class(value.get_data(), value.status, value.headers.copy())
         try:
             rendered = super()._describe(self._app.make_response((value, *rest) if rest else value), recorder)
-        except (TypeError, ValueError, AttributeError):  # a tuple that only the decorator can make sense of
+        except TypeError, ValueError, AttributeError:  # a tuple that only the decorator can make sense of
             recorder.refuse("returns an object to a decorator outside the cache")
             return Rendered(200, (), b"")
         self._body = rendered.body

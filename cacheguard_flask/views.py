@@ -5,7 +5,7 @@ import inspect
 import logging
 from collections.abc import Callable, Iterator
 from itertools import takewhile
-from typing import Any, NamedTuple, TypeVar, Unpack, overload
+from typing import Any, NamedTuple, Unpack, overload
 
 from flask import Flask
 from flask.views import MethodView
@@ -37,14 +37,15 @@ from .inputs import ROUTES, UNWATCHED, runs_code_before_view, stop_watching, wat
 from .queries import declaration_of, sharing_queries
 from .visit import FlaskVisit
 
-View = TypeVar("View", bound=Callable[..., Any])
 _PENDING = "cacheguard_pending"  # on the request's context
 
 
 @overload
-def cached_view(view: View, /) -> View: ...
+def cached_view[View: Callable[..., Any]](view: View, /) -> View: ...
 @overload
-def cached_view(policy: PolicySpec = None, **fields: Unpack[PolicyFields]) -> Callable[[View], View]: ...
+def cached_view[View: Callable[..., Any]](
+    policy: PolicySpec = None, **fields: Unpack[PolicyFields]
+) -> Callable[[View], View]: ...
 def cached_view(policy: Any = None, **fields: Any) -> Any:
     """Cache a view's pages. Takes a policy's name, a ttl or a Policy, and Policy fields as keywords.
 

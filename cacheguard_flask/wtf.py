@@ -38,7 +38,7 @@ def replacers(app: Flask, recorder: Recorder, globals_: Mapping[str, Any]) -> di
         if real not in twins:
             try:
                 secret = (signer := private.csrf_signer(app)).loads(real)
-            except (BadData, TypeError):  # a form with a key of its own, or not Flask-WTF's at all
+            except BadData, TypeError:  # a form with a key of its own, or not Flask-WTF's at all
                 recorder.refuse("has a CSRF token that is not the app's own")
                 return real
             blanks = "".join(secrets.choice(" \t\r\n") for _ in range(36))  # JSON allows them after a value

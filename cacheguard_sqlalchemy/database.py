@@ -5,7 +5,7 @@ import functools
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import Engine, event
 from sqlalchemy.util import greenlet_spawn
@@ -24,8 +24,6 @@ from cacheguard.adapter import (
 )
 
 from . import private
-
-T = TypeVar("T")
 
 _ADDRESS = """SELECT concat_ws(' ', extract(epoch FROM pg_postmaster_start_time()), current_database(), current_user,
     current_setting('search_path'), current_setting('TimeZone'))"""
@@ -79,7 +77,7 @@ class AlchemyConnection(Connection):
     def isolation_setting(self) -> object:
         return getattr(self._connection.connection.dbapi_connection, "isolation_level", None)
 
-    async def resume(self, io: IO, function: Callable[[], T]) -> T:
+    async def resume[T](self, io: IO, function: Callable[[], T]) -> T:
         return await greenlet_spawn(function) if io.is_async else function()
 
     def cursor(self) -> Any:
@@ -109,7 +107,7 @@ class AlchemyConnection(Connection):
                     return False
         return True
 
-    def wait(self, work: Callable[[IO], Awaitable[T]]) -> T:
+    def wait[T](self, work: Callable[[IO], Awaitable[T]]) -> T:
         return private.wait(work)
 
 

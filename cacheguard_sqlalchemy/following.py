@@ -46,7 +46,7 @@ def _with_models(db: Any) -> list[Engine]:
     return [engine for key, engine in db.engines.items() if key is None or db.metadatas[key].tables]
 
 
-_sources: "weakref.WeakKeyDictionary[Follower, Source]" = weakref.WeakKeyDictionary()
+_sources: weakref.WeakKeyDictionary[Follower, Source] = weakref.WeakKeyDictionary()
 
 
 def follow(

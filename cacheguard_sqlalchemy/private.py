@@ -7,7 +7,7 @@ import functools
 import sys
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 from sqlalchemy import Connection
 from sqlalchemy.orm import PassiveFlag, Session, attributes
@@ -15,10 +15,8 @@ from sqlalchemy.util import concurrency
 
 from cacheguard.adapter import ASYNC, IO, SYNC, Answer, BufferedCursor, holding, run
 
-T = TypeVar("T")
 
-
-def wait(work: Callable[[IO], Awaitable[T]]) -> T:
+def wait[T](work: Callable[[IO], Awaitable[T]]) -> T:
     """The async API runs the sync one in a greenlet, from which we can await too."""
     is_async = "greenlet" in sys.modules and concurrency.in_greenlet()
     coroutine: Any = work(ASYNC if is_async else SYNC)

@@ -20,7 +20,7 @@ from .database import connection_of
 # For each guard: what gives the caller's own session, if anything does, and what makes a new one.
 Sources = Callable[[], Sequence[tuple[Callable[[], Session] | None, Callable[[], Session]]]]
 
-_latest: ContextVar["weakref.ref[Session] | None"] = ContextVar("cacheguard.session", default=None)
+_latest: ContextVar[weakref.ref[Session] | None] = ContextVar("cacheguard.session", default=None)
 
 
 class _Held:

@@ -83,11 +83,8 @@ def in_every_database(make_key: Callable[[], str], databases: Collection[str]) -
     """The key, as it would be for each database that its rows could come from. Nothing says which are replicas."""
 
     def with_rows_from(names: Iterator[str]) -> str:
-        outer = _as_if_from.set(names)
-        try:
+        with _as_if_from.set(names):
             return make_key()
-        finally:
-            _as_if_from.reset(outer)
 
     keys, counter = {make_key()}, itertools.count()
     if len(databases) > 1:
@@ -215,7 +212,7 @@ def function_identity(
         try:
             named = type(thing) is types.FunctionType and "<" not in thing.__qualname__
             texts.append(f"{thing.__module__}.{thing.__qualname__}" if named else describe(thing))
-        except (TypeError, RuntimeError):  # such as a proxy outside its request
+        except TypeError, RuntimeError:  # such as a proxy outside its request
             opaque.append(thing)
     return (
         name,

@@ -41,7 +41,7 @@ class Signed:
         self._key = hmac.digest(self._secret, b"cacheguard value", "sha256")
         self._codec = codec or Pickle()
 
-    def around(self, codec: Codec) -> "Signed":
+    def around(self, codec: Codec) -> Signed:
         return Signed(self._secret, codec)
 
     def dumps(self, value: Any) -> bytes:

@@ -127,12 +127,12 @@ class Policy:
     def sets(self, name: str) -> bool:
         return name in vars(self)["_given"]
 
-    def replace(self, **changes: object) -> "Policy":
+    def replace(self, **changes: object) -> Policy:
         policy = Policy(**{**self.given, **(changes := settings.fields("policy field", changes, _PARSERS))})
         vars(policy)["inherited"] = self.inherited - changes.keys()
         return policy
 
-    def as_base(self) -> "Policy":
+    def as_base(self) -> Policy:
         vars(self)["inherited"] = frozenset(self.given)
         return self
 

@@ -42,7 +42,7 @@ def number(name: str, value: Any, *, positive: bool = False, most: float = 1e11)
     """A number that is not negative. Text and timedelta are accepted."""
     try:
         result = value.total_seconds() if hasattr(value, "total_seconds") else float(value)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         result = math.nan
     if isinstance(value, bool) or math.isnan(result):
         raise ConfigurationError(f"{name} must be a number, not {value!r}.")

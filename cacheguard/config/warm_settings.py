@@ -20,7 +20,7 @@ class WarmSettings(NamedTuple):
     hot: int = 0
 
     @classmethod
-    def parse(cls, given: Any) -> "WarmSettings":
+    def parse(cls, given: Any) -> WarmSettings:
         fields = settings.fields("WARM field", given, cls._fields)
         for name in {"sitemaps", "languages", "modules"} & fields.keys():
             fields[name] = settings.names(f"WARM[{name!r}]", fields[name])

@@ -52,7 +52,7 @@ class Bloom:
         self.bits = bitarray(endian="big")
 
     @classmethod
-    def empty(cls, capacity: int, error_rate: float) -> "Bloom":
+    def empty(cls, capacity: int, error_rate: float) -> Bloom:
         sized = BloomFilter(capacity, error_rate)
         bloom = cls(sized.num_slices, sized.bits_per_slice)
         del sized

@@ -73,7 +73,7 @@ class Filter(PerProcess):
         self._tenant, self._id = tenant, digest(f"{self._engine.namespace} {self.name}{tenant and f' {tenant}'}")
         self.key = f"{OURS}filter:{{{self._id}}}"
 
-    def for_caller(self) -> "Filter":
+    def for_caller(self) -> Filter:
         """Each tenant has a filter of its own, where keys name one."""
         if self._by_tenant is None or not self._engine.tenant:
             return self
@@ -353,5 +353,5 @@ def _bloom_for(header: dict[str, Any] | None) -> Bloom | None:
         bloom = header and Bloom(header["slices"], header["slice_bits"])
         sound = header and bloom and {"generation", "capacity", "built"} <= header.keys()
         return bloom if sound and header and bloom and bloom.scheme == header["scheme"] else None
-    except (KeyError, TypeError, ValueError, ArithmeticError):
+    except KeyError, TypeError, ValueError, ArithmeticError:
         return None

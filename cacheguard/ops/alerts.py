@@ -27,7 +27,7 @@ class Thresholds(NamedTuple):
     failures: float = 0.25
 
     @classmethod
-    def parse(cls, given: object) -> "Thresholds":
+    def parse(cls, given: object) -> Thresholds:
         fields = settings.fields("alert threshold", given, cls._fields)
         shares = ("hot_hit_rate", "lease_failures", "failures")
         return cls(**{name: settings.number(name, v, most=1 if name in shares else 1e9) for name, v in fields.items()})

@@ -40,7 +40,7 @@ class Ledger:
     now: float = 0.0  # by its clock. Whoever reads it sets this
 
     @classmethod
-    def parse(cls, stored: Mapping[str, Any] | None, age: float) -> "Ledger":
+    def parse(cls, stored: Mapping[str, Any] | None, age: float) -> Ledger:
         ledger = cls(**{each.name: stored[each.name] for each in fields(cls) if stored and each.name in stored})
         ledger.now = ledger.clock + (age if stored else 0.0)
         return ledger
@@ -75,7 +75,7 @@ class Ledger:
             self.counted[report["id"]] = [0, counted]
             self.busy_ticks[report["id"]] = report.get("busy_ticks", 0)
 
-    def merge(self, copy: "Ledger") -> bool:
+    def merge(self, copy: Ledger) -> bool:
         """Both have been given the same reports. True if the copy knew of more."""
         before = self.sum
         _merge(self.totals, copy.totals)
@@ -85,7 +85,7 @@ class Ledger:
             _merge(self.counted.setdefault(worker, [ticks, {}])[1], counts)
         return True
 
-    def carry_on_from(self, copy: "Ledger") -> None:
+    def carry_on_from(self, copy: Ledger) -> None:
         """Before any report is added. A ledger that is new, or from an old dump, gets the copy's recent past."""
         self.clock, self.history, self.spans = copy.clock, copy.history, copy.spans
         self.alerts, self.memory = copy.alerts, copy.memory

@@ -53,11 +53,8 @@ def uncached(block: Block, render: Callable[[Block], str], obstacle: Callable[[l
 def fill_blocks_after(render: Callable[..., str], *args: Any) -> str:
     """Call what renders a template, and put the blocks that have waited for its end in place of their markers."""
     waiting: dict[str, Callable[[], str]] = {}
-    outer = _waiting.set(waiting)
-    try:
+    with _waiting.set(waiting):
         text = render(*args)
-    finally:
-        _waiting.reset(outer)
     return _filled(text, waiting) if waiting else text
 
 

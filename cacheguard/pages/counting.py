@@ -14,7 +14,7 @@ from typing import Any
 from cacheguard.pages.decorators import variables_of
 from cacheguard.pages.hooks import AFTER, BEFORE, code_of
 from cacheguard.pages.packages import COUNT_NOTHING, COUNTERS, HIDE_NOTHING
-from cacheguard.runtime.code import by_identity, module_of, name_of
+from cacheguard.runtime.code import by_identity, globals_of, module_of, name_of
 from cacheguard.runtime.flow import LOG_METHODS, lasting_changes, names_in
 from cacheguard.runtime.operands import called_paths
 
@@ -64,13 +64,13 @@ def _reason(hook: Any) -> str:
 
 
 def _changes_what_lasts(function: FunctionType) -> bool:
-    held = {**function.__globals__, **variables_of(function)}
+    held = {**globals_of(function), **variables_of(function)}
     return any(type(held.get(name)).__name__ not in _OF_ONE_REQUEST for name in lasting_changes(function.__code__))
 
 
 def _unknown_methods(function: FunctionType, found: set[str]) -> set[str]:
     """`found` has the names of the functions that are judged with it."""
-    held = {**function.__globals__, **variables_of(function)}
+    held = {**globals_of(function), **variables_of(function)}
 
     def is_known(*path: str) -> bool:
         variable, *between, name = path

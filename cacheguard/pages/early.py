@@ -33,7 +33,7 @@ class EarlyReads(Listener):
         self.for_logs: dict[str, str] = {}  # these count only if the page shows them
         self.undo: list[Callable[[], object]] = []  # empty while the watch is off
 
-    def stop(self) -> "EarlyReads":
+    def stop(self) -> EarlyReads:
         if self.unread:
             self.hear_the_unread()
         while self.undo:

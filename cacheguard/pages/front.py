@@ -89,7 +89,7 @@ class Front(PerProcess):
         """A prepared answer, or else None."""
         try:
             answer = (url := self._urls[url_key]).answers[url.variant(read, cookies)]
-        except (KeyError, TypeError):  # other middleware may have put anything into the environ
+        except KeyError, TypeError:  # other middleware may have put anything into the environ
             return None
         if cookies and self._needs_stack(cookies):
             return None

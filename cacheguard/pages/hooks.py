@@ -8,7 +8,7 @@ from typing import Any
 
 from cacheguard.pages.decorators import layers_of
 from cacheguard.pages.packages import FRAMEWORKS, HIDE_NOTHING
-from cacheguard.runtime.code import by_identity, module_of, reachable
+from cacheguard.runtime.code import by_identity, globals_of, module_of, reachable
 from cacheguard.runtime.flow import attributes_read, attributes_stored, uses_of_user
 from cacheguard.runtime.threads import log
 
@@ -42,7 +42,7 @@ def _needed_by(hook: Any) -> frozenset[str]:
     for function, is_helper in code_of(hook, AFTER):
         code = function.__code__
         names.update(name for name in attributes_read(code) if not (is_helper and is_memo(code, name)))
-        names.update(each for each in map(function.__globals__.get, code.co_names) if type(each) is str)
+        names.update(each for each in globals_of(function).values() if type(each) is str)
     return frozenset(names)
 
 

@@ -105,7 +105,7 @@ def why_not_stored(rendered: Rendered, recorder: Recorder) -> str | None:
         return "has no lifetime in Cache-Control or Expires"
     try:
         json.dumps(rendered.attributes)
-    except (TypeError, ValueError):
+    except TypeError, ValueError:
         return f"has response attributes that cannot be kept: {' '.join(rendered.attributes)}"
     return recorder.refusal
 

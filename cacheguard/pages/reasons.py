@@ -6,7 +6,7 @@ class Reason(str):
 
     who: str
 
-    def __new__(cls, text: str, who: str = "") -> "Reason":
+    def __new__(cls, text: str, who: str = "") -> Reason:
         reason = super().__new__(cls, text)
         reason.who = who or getattr(text, "who", "")
         return reason

@@ -8,7 +8,7 @@ import contextlib
 import threading
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import Any
 
 from cacheguard.config.codecs import Codec
 from cacheguard.pages.callers import Places, caller
@@ -22,10 +22,9 @@ from cacheguard.pages.reasons import Reason
 from cacheguard.pages.watch import attributes, watching
 from cacheguard.runtime.counters import RequestCost, request_cost
 
-T = TypeVar("T")
 _NOT_COMPARED = {"headers": "reads every header", "ASGI scope": "reads the ASGI scope"}
 
-rendering: ContextVar["Recorder | None"] = ContextVar("cacheguard.rendering", default=None)
+rendering: ContextVar[Recorder | None] = ContextVar("cacheguard.rendering", default=None)
 
 
 class Recorder(Listener):
@@ -72,7 +71,7 @@ class Recorder(Listener):
             self.places.note(name)
             self.count(name)
 
-    def noting(self, name: str, thing: T) -> T:
+    def noting[T](self, name: str, thing: T) -> T:
         self.note(name)
         return thing
 

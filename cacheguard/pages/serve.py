@@ -158,13 +158,10 @@ class Pages:
                     age = self._age(key)
                 else:
                     render = Render(self._engine.host, self._engine.codec, view, visit, first_key, followed)
-                    outer = _serving.set(True)
-                    try:
+                    with _serving.set(True):
                         found = await (self._capture if internal and internal.capture else self._read)(
                             io, key, render, internal
                         )
-                    finally:
-                        _serving.reset(outer)
                     if type(found) is not Result:
                         return found
                     page, status, age = found.value, _status(found), found.age

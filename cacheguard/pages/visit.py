@@ -5,7 +5,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 from cacheguard.config.arguments import function_identity
@@ -23,7 +23,6 @@ from cacheguard.pages.watch import attributes
 from cacheguard.read.leases import holding
 from cacheguard.runtime.io import IO
 
-T = TypeVar("T")
 NONCE = "a nonce"  # the value of one, since any will do
 
 
@@ -84,7 +83,7 @@ class Visit(ABC):
         """A reason of the adapter's to go around the cache."""
         return None
 
-    async def blocking(self, io: IO, function: Callable[..., T], *args: Any, surely: bool = False) -> T:
+    async def blocking[T](self, io: IO, function: Callable[..., T], *args: Any, surely: bool = False) -> T:
         """Call what may query the database for the session or the user, or what `surely` may for something else."""
         return function(*args)
 

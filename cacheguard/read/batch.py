@@ -16,14 +16,13 @@ import types
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Sequence
 from time import monotonic
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 from cacheguard.runtime import tracing
 from cacheguard.runtime.exceptions import copy_exception
 from cacheguard.runtime.interruptions import is_interruption
 from cacheguard.runtime.io import IO, Event
 
-T = TypeVar("T")
 MAX_KEYS = 10_000
 
 
@@ -59,14 +58,14 @@ class Batch(IO):
         self._failure: BaseException | None = None
         self.results: list[Any] = []
 
-    async def run(self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
+    async def run[T](self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T]:
         """What each returned. A failure is raised only when all have ended."""
         for result in await self.settle(coroutines):
             if isinstance(result, Exception):
                 raise result
         return self.results
 
-    async def settle(self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T | Exception]:
+    async def settle[T](self, coroutines: Sequence[Coroutine[Any, Any, T]]) -> list[T | Exception]:
         """What each returned or raised."""
         self.results = [None] * len(coroutines)
         tasks = [_Task(each, contextvars.copy_context(), place) for place, each in enumerate(coroutines)]
@@ -178,7 +177,7 @@ class Batch(IO):
     async def ready(self, fd: int, timeout: float, write: bool = False) -> bool:
         return await self._stop(self._calls, lambda: self.io.ready(fd, timeout, write))
 
-    async def blocking(self, function: Callable[[], T]) -> T:
+    async def blocking[T](self, function: Callable[[], T]) -> T:
         return await self._stop(self._calls, lambda: self.io.blocking(function))
 
     async def result(self, value: Any) -> Any:
@@ -199,6 +198,6 @@ async def _listed(awaitable: Awaitable[Any]) -> list[Any]:
     return [await awaitable]
 
 
-def _taken(queue: list[T]) -> list[T]:
+def _taken[T](queue: list[T]) -> list[T]:
     taken, queue[:] = queue[:], ()
     return taken

@@ -49,13 +49,13 @@ class Lease:
     context: Mapping[str, str | None] = {}  # what the load has read of who is asking
     cap: Semaphore | None = None  # the outage's cap on loads, if this lease holds or awaits a slot in it
     awaits_slot = False
-    loaded_with: "Lease | None" = None  # in a batch: the one that takes the slot for all
+    loaded_with: Lease | None = None  # in a batch: the one that takes the slot for all
     fleet_slot: FleetSlot | None = None
     claimed = False  # held from a `get` to a `set`, not around a loader
     renders = False  # a claim that the framework holds around a render
     ended = False  # nothing more may be stored under it
     settled = False  # and nothing of it is left in this process
-    on_lapse: Callable[["Lease"], None] | None = None
+    on_lapse: Callable[[Lease], None] | None = None
 
     def __init__(self, store: Store, request: Request, token: bytes | None) -> None:
         """Without a token the load goes ahead, and nothing is stored."""
@@ -174,7 +174,7 @@ class MissingQuota(PerProcess):
 class _Unreleased:
     """A lease that the store may hold, or may yet grant, and that nobody will use."""
 
-    def __init__(self, waiting: dict[bytes, "_Unreleased"], store: Store, key: str, token: bytes) -> None:
+    def __init__(self, waiting: dict[bytes, _Unreleased], store: Store, key: str, token: bytes) -> None:
         self._waiting, self._store, self._key, self._token = waiting, store, key, token
         self.renewed_at = 0.0
 

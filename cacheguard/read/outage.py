@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TypeVar
 
 from redis.exceptions import ClusterDownError, OutOfMemoryError, ResponseError
 
@@ -17,8 +16,6 @@ from cacheguard.runtime.threads import Clock
 from cacheguard.stores.base import Store
 from cacheguard.stores.keys import STAMP
 from cacheguard.stores.memory import MemoryStore
-
-T = TypeVar("T")
 
 OUTAGE_LIFE = 1.0
 ANY_WRITE = f"{STAMP}any write"  # rows are not followed in an outage: each write of this process ends its live values
@@ -41,7 +38,7 @@ class Outage(PerProcess):
         tags = (*request.tags, ANY_WRITE) if request.source.live else request.tags
         return request._replace(source=request.source._replace(policy=policy), max_life=OUTAGE_LIFE, tags=tags)
 
-    async def on_either_store(self, operation: Callable[[Store], Awaitable[T]]) -> T:
+    async def on_either_store[T](self, operation: Callable[[Store], Awaitable[T]]) -> T:
         try:
             return await operation(self._redis)
         except StoreDown:

@@ -77,7 +77,7 @@ class Screen(Protocol):
 class Unloaded(NamedTuple):
     """The value of a miss whose caller computes it, and hands it to `Read.finish`."""
 
-    read: "Read"
+    read: Read
     lease: Lease
 
 
@@ -458,11 +458,8 @@ class Read:
     async def store_result(self, lease: Lease, value: object, raises: bool = False, keep_copy: bool = False) -> Result:
         """A lost lease or a dead store never fails the caller."""
         reader, request = self.reader, self.request
-        outer = enter_load(lease)  # a QuerySet runs its query, and reads the time zone, when it is pickled
-        try:
+        with enter_load(lease):  # a QuerySet runs its query, and reads the time zone, when it is pickled
             entry, value = encode(request.source, value, raises)
-        finally:
-            holding.reset(outer)
         # A query's load knows exactly which tables it has read, and has checked those itself.
         saw_uncommitted = (lease.made_from and lease.made_from.saw_uncommitted) or (joined.get() and uncommitted())
         if saw_uncommitted and not request.load.is_query:

@@ -64,7 +64,7 @@ class Load:
         """Have the read `call` it, within the policy's limits. A batch does so once for all its keys."""
         return read.call_source(lease)
 
-    def call(self, io: IO, request: "Request") -> Awaitable[Any]:
+    def call(self, io: IO, request: Request) -> Awaitable[Any]:
         return io.result(self.function(*self.args, **self.kwargs))
 
     def is_missing(self, value: Any) -> bool:
@@ -74,7 +74,7 @@ class Load:
         """For a value that has a lifetime of its own."""
         return math.inf
 
-    def detached(self, io: IO, old_value: Any) -> "tuple[Load, IO] | None":
+    def detached(self, io: IO, old_value: Any) -> tuple[Load, IO] | None:
         """The same load without its caller, and the IO that it needs. None if only the caller can run it."""
         return copy.copy(self), io
 

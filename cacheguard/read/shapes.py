@@ -85,6 +85,6 @@ def _fields(kind: Any) -> list[str]:
         names.update([slots] if isinstance(slots, str) else slots)
         try:
             names.update(getattr(base, "__annotations__", ()))
-        except NameError:  # Python 3.14 evaluates them only now
+        except NameError:  # they are evaluated only now
             continue
     return sorted(names)

@@ -18,7 +18,7 @@ Action = Callable[[IO], Awaitable[object]]
 Sender = Callable[[IO, Collection[str]], Awaitable[object]]
 
 # Those that the running code is part of. Weak, so that a connection that is dropped takes its transaction along.
-joined: ContextVar[tuple["weakref.ref[Transaction]", ...]] = ContextVar("cacheguard.transactions", default=())
+joined: ContextVar[tuple[weakref.ref[Transaction], ...]] = ContextVar("cacheguard.transactions", default=())
 
 
 class _Level:

@@ -30,7 +30,7 @@ class Redirect(NamedTuple):
         return REDIRECT + " ".join([self.name, *self.reads]).encode()
 
     @classmethod
-    def parse(cls, data: bytes) -> "Redirect":
+    def parse(cls, data: bytes) -> Redirect:
         name, *reads = data.removeprefix(REDIRECT).decode().split()
         return cls(name, tuple(reads))
 

@@ -24,7 +24,7 @@ class Transactional(Database):
     on_read: Callable[[Call], None] | None = None  # called after each query, with its rows still to be fetched
     holds_locks = False  # that the open transaction has asked for
     _reads_committed: bool | None = None  # whether each statement of the open transaction has a new snapshot
-    _streams: "weakref.WeakKeyDictionary[Any, float] | None" = None
+    _streams: weakref.WeakKeyDictionary[Any, float] | None = None
 
     @abstractmethod
     def followers(self) -> Sequence[Follower]: ...

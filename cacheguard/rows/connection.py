@@ -10,7 +10,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from cacheguard.read.leases import holding
 from cacheguard.rows.answers import Answer
@@ -24,19 +24,14 @@ from cacheguard.rows.statements import UNKNOWN, Kind, Statement, classify
 from cacheguard.rows.writes import end_everything, report, run_write
 from cacheguard.runtime.counters import request_cost
 
-T = TypeVar("T")
-
 _QUERIES = (Kind.READ, Kind.WRITE, Kind.UNKNOWN)
 _asks_database = ContextVar("cacheguard.asks_database", default=False)
 
 
-def from_database(function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+def from_database[T](function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call it, and let its queries go to the database."""
-    outer = _asks_database.set(True)
-    try:
+    with _asks_database.set(True):
         return function(*args, **kwargs)
-    finally:
-        _asks_database.reset(outer)
 
 
 class Connection(Transactional):
@@ -47,7 +42,7 @@ class Connection(Transactional):
     def may_share(self) -> bool:
         return self.request_queries() is not None and not _asks_database.get()
 
-    def share(self, sql: str, params: Any, run: Callable[[], T], give: Callable[[Answer], T]) -> T:
+    def share[T](self, sql: str, params: Any, run: Callable[[], T], give: Callable[[Answer], T]) -> T:
         """`run` asks the database in the ORM's own way. `give` makes the same result of a stored answer."""
         queries, run_alone = self.request_queries(), functools.partial(from_database, run)
         return queries.serve(self, sql, params, run_alone, give) if queries else run()

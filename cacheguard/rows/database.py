@@ -4,7 +4,7 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterator, Sequence
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 
 from cacheguard.rows.catalog import Catalog, Key
 from cacheguard.rows.cursors import Row, as_tuples
@@ -12,8 +12,6 @@ from cacheguard.rows.functions import Functions
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import IO, SYNC, run
 from cacheguard.runtime.threads import ThrottledLog
-
-T = TypeVar("T")
 
 MAX_ROWS = 1000  # a write to more ends all that rests on its table
 _SCHEMA_LIFE = 300.0  # seconds, for changes to the schema that are made from outside the site
@@ -86,12 +84,12 @@ class Database(ABC):
             return self.vendor == "postgresql" and self.driver().info.transaction_status == _FAILED
         return False
 
-    def wait(self, work: Callable[[IO], Awaitable[T]]) -> T:
+    def wait[T](self, work: Callable[[IO], Awaitable[T]]) -> T:
         """Run our own I/O from inside the ORM's synchronous code."""
         coroutine: Coroutine[Any, Any, T] = work(SYNC)  # type: ignore[assignment]
         return run(coroutine)
 
-    async def resume(self, io: IO, function: Callable[[], T]) -> T:
+    async def resume[T](self, io: IO, function: Callable[[], T]) -> T:
         """Run the ORM's synchronous code from inside `wait`."""
         return function()
 
@@ -116,7 +114,7 @@ class Database(ABC):
     def forget_schemas() -> None:
         _schemas.clear()
 
-    def _schema(self, read: Callable[[str, Any], T], newer_than: float) -> T:
+    def _schema[T](self, read: Callable[[str, Any], T], newer_than: float) -> T:
         known, now = _schemas.get(key := (self.identity(), read)), monotonic()
         if known and known[0] > max(newer_than, now - _SCHEMA_LIFE):
             return known[1]

@@ -14,11 +14,12 @@ from types import CodeType
 from typing import Any
 
 from cacheguard.runtime.code import MONITORS, reachable
+from cacheguard.runtime.flow import instructions
 from cacheguard.runtime.threads import log
 
 _RUNS_SQL = {"execute", "executemany", "exec_driver_sql"}
 _verdicts: dict[object, bool] = {}
-_BUILDS_A_CALL = ("PUSH_NULL", "PRECALL", "BUILD_LIST", "LIST_", "BUILD_MAP", "DICT_MERGE", "CALL_INTRINSIC")
+_BUILDS_A_CALL = ("PUSH_NULL", "BUILD_LIST", "LIST_", "BUILD_MAP", "DICT_MERGE", "CALL_INTRINSIC")
 
 
 def only_watches(hook: Any, is_harmless: Callable[[CodeType, int], bool] | None = None) -> bool:
@@ -54,7 +55,7 @@ def passes_arguments_on(code: CodeType, first: int) -> bool:
     count = code.co_argcount + bool(code.co_flags & inspect.CO_VARARGS) + bool(code.co_flags & inspect.CO_VARKEYWORDS)
     if code.co_argcount <= first or (names := code.co_varnames[first:count])[0] in code.co_cellvars:
         return False
-    steps = list(itertools.chain.from_iterable(map(_single_steps, dis.get_instructions(code))))
+    steps = list(map(_step, instructions(code)))
     if any(kind == "STORE" and name in names for kind, name in steps):
         return False
     for index in (index for index, step in enumerate(steps) if step == ("LOAD", names[0])):
@@ -66,10 +67,7 @@ def passes_arguments_on(code: CodeType, first: int) -> bool:
     return True
 
 
-def _single_steps(instruction: dis.Instruction) -> list[tuple[str, object]]:
-    """Newer Pythons load or store two variables in one instruction."""
-    name, given = instruction.opname, instruction.argval
-    if "_FAST" not in name and "_DEREF" not in name:
-        return [(name, None)]
-    kinds = [word for word in name.split("_") if word in ("LOAD", "STORE")]
-    return list(zip(kinds, given if isinstance(given, tuple) else [given], strict=False))
+def _step(instruction: dis.Instruction) -> tuple[str, object]:
+    """("LOAD", "sql") for a variable, and otherwise only the instruction's name."""
+    name = instruction.opname
+    return (name.partition("_")[0], instruction.argval) if "_FAST" in name or "_DEREF" in name else (name, None)

@@ -33,12 +33,12 @@ def parse(text: str, vendor: str, is_write: bool) -> Query | Write | None:
 class _Scope:
     """One SELECT, or the target of a write."""
 
-    def __init__(self, sources: list[exp.Expr], outer: "_Scope | None") -> None:
+    def __init__(self, sources: list[exp.Expr], outer: _Scope | None) -> None:
         self.outer, self.sources = outer, {source.alias_or_name.lower(): source for source in sources}
         self.is_plain = len(self.sources) == len(sources)
         self.choices: dict[str, list[Choice]] = {name: [] for name in self.sources}
 
-    def column(self, node: exp.Expr) -> "tuple[_Scope, str, str] | None":
+    def column(self, node: exp.Expr) -> tuple[_Scope, str, str] | None:
         """Where a bare column is from: the scope, the source and its name."""
         node = node.unnest()
         if type(node) is not exp.Column or node.name.startswith(SLOT) or node.args.get("db") or not self.is_plain:

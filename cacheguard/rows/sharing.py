@@ -5,7 +5,7 @@ import functools
 import re
 from collections.abc import Callable, Mapping
 from time import monotonic
-from typing import Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from cacheguard.config.codecs import Codec, signed_like
 from cacheguard.config.policy import Policy
@@ -24,8 +24,6 @@ from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import IO
 from cacheguard.stores.keys import digest
 from cacheguard.stores.marks import EVERYTHING, PURGED
-
-T = TypeVar("T")
 
 _LONGEST = 3600.0  # seconds. Nobody names a query, so one that is no longer asked must leave Redis by itself
 _RULED_OUT_FOR, _PATIENCE_IN_TRANSACTION = 60.0, 3.0
@@ -54,7 +52,7 @@ class QueryCache:
         self.repeats.clear()
         self.ruled_out.clear()
 
-    def for_request(self, view: Source, arguments: Mapping[str, Any]) -> "SharedQueries":
+    def for_request(self, view: Source, arguments: Mapping[str, Any]) -> SharedQueries:
         return SharedQueries(self, view, self.engine.resolver.tags([(view.policy, arguments)]))
 
     def _sources(self, name: str, policy: Policy, limit_group: str) -> _Sources:
@@ -89,7 +87,7 @@ class SharedQueries:
         self.sent += 1
         self._sources.first.counts.bypassed += not by_load
 
-    def serve(
+    def serve[T](
         self, connection: Transactional, sql: str, params: Any, run: Callable[[], T], give: Callable[[Answer], T]
     ) -> T:
         """`run` asks the database in the ORM's own way. `give` makes the same result of a stored answer."""
@@ -129,7 +127,7 @@ class SharedQueries:
             self._admitted[key] = self._cache.repeats.admits(plan.shape, key)
         return self._admitted[key]
 
-    def _read(self, connection: Transactional, key: str, load: "QueryLoad", in_render: bool) -> Any:
+    def _read(self, connection: Transactional, key: str, load: QueryLoad, in_render: bool) -> Any:
         """Another's answer, or MISS if our own load has run."""
         source = self._limited if self.in_view and not in_render else self._sources.unlimited
         request = Request(
@@ -142,7 +140,7 @@ class SharedQueries:
             return answer if load.result is MISS else MISS
         return MISS
 
-    def _note_miss(self, plan: Plan, where: str, key: str, load: "QueryLoad") -> None:
+    def _note_miss(self, plan: Plan, where: str, key: str, load: QueryLoad) -> None:
         self._limited = self._sources.later if self.in_view else self._limited
         self._cache.repeats.missed(key, load.refusal == "answer")
         self._admitted[key] = not load.refusal

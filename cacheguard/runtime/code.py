@@ -6,11 +6,10 @@ import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CellType, FunctionType, MethodType
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 from cacheguard.runtime.flow import names_in
 
-T = TypeVar("T")
 # They watch a site, and change nothing that it answers.
 MONITORS = ("sentry_sdk.", "opentelemetry.", "ddtrace.", "newrelic.", "elasticapm.", "google.cloud.sqlcommenter.")
 
@@ -36,6 +35,15 @@ def contents(cell: CellType) -> Any:
     return None
 
 
+def globals_of(function: FunctionType) -> dict[str, Any]:
+    """Those that it names. A `lazy import` is carried out, as it would be when that line runs."""
+    found = {name: function.__globals__[name] for name in names_in(function.__code__) & function.__globals__.keys()}
+    for name in [name for name, value in found.items() if type(value).__name__ == "lazy_import"]:
+        with contextlib.suppress(ImportError):
+            found[name] = found[name].resolve()
+    return found
+
+
 def reachable(
     start: FunctionType, owners: Sequence[object], follows: Callable[[FunctionType], bool] = bool,
     implied: tuple[str, ...] = (),
@@ -48,7 +56,7 @@ def reachable(
     for function, selves in pending:
         yield function
         names = names_in(function.__code__)
-        named = [*selves, *map(function.__globals__.get, names), *map(contents, function.__closure__ or ())]
+        named = [*selves, *globals_of(function).values(), *map(contents, function.__closure__ or ())]
         members = [(inspect.getattr_static(each, name, None), [each]) for each in named for name in (*names, *implied)]
         for each, its_owners in [*((each, []) for each in named), *members]:
             each = each.func if type(each) is functools.partial else each
@@ -60,7 +68,7 @@ def reachable(
                     pending.append((each, its_owners))
 
 
-def by_identity(judge: Callable[[Any], T]) -> Callable[[Any], T]:
+def by_identity[T](judge: Callable[[Any], T]) -> Callable[[Any], T]:
     """Remembers the verdict on each view or hook. `lru_cache` would fail for a callable object that has no hash."""
     verdicts: dict[int, tuple[object, T]] = {}
 

@@ -72,7 +72,7 @@ class Counts(_Counted):
 
     NAMES = NAMES
 
-    def note_read(self, outcome: str, tally: "Tally | None") -> None:
+    def note_read(self, outcome: str, tally: Tally | None) -> None:
         if outcome == "hit":
             self.store_hits += 1
         elif outcome == "stale":

@@ -38,25 +38,25 @@ _CHANGE = frozenset({
 })  # fmt: skip
 _STARRED = "CALL_FUNCTION_EX"
 _CALLS = ("CALL", "CALL_KW", _STARRED)
-_GETS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR")
+_GETS = ("LOAD_ATTR", "LOAD_SUPER_ATTR")
 
 
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """With one variable to an instruction, in every Python."""
+    """With one variable to an instruction, and one way to load a constant."""
     for step in dis.get_instructions(code):
         if step.opname.count("FAST") == 2:
             kinds = [f"{word}_FAST" for word in step.opname.split("_") if word in ("LOAD", "STORE")]
             for kind, name in zip(kinds, step.argval, strict=True):
                 yield step._replace(opname=kind, opcode=dis.opmap[kind], argval=name)
         else:
-            yield step
+            yield step._replace(opname="LOAD_CONST") if step.opname == "LOAD_COMMON_CONSTANT" else step
 
 
 def _steps(code: CodeType) -> Iterator[dis.Instruction]:
-    """The same in every Python: none that only prepares another, and no POP_TOP within an `or`."""
+    """With none that only prepares another, and no POP_TOP within an `or`."""
     before = ""
     for step in instructions(code):
-        if step.opname in ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL", "PRECALL", "KW_NAMES"):
+        if step.opname in ("EXTENDED_ARG", "NOP", "NOT_TAKEN", "PUSH_NULL"):
             continue
         if step.opname != "POP_TOP" or not before.startswith(("POP_JUMP", "RETURN_GENERATOR")):
             yield step
@@ -69,7 +69,7 @@ def _statements(code: CodeType) -> tuple[Statement, ...]:
     statements: list[list[dis.Instruction]] = [[]]
     for step in _steps(code):
         statements[-1].append(step)
-        if step.opname.startswith(("POP_TOP", "STORE", "RETURN_VALUE", "RETURN_CONST", "RAISE")):
+        if step.opname.startswith(("POP_TOP", "STORE", "RETURN_VALUE", "RAISE")):
             statements.append([])
     return tuple(map(tuple, filter(None, statements)))
 
@@ -182,7 +182,7 @@ def may_refuse(code: CodeType, name: str) -> bool:
         _other_calls(before) > 0
         or "abort" in code.co_names
         or any(step.opname == "RAISE_VARARGS" for step in steps)
-        or any(step.opname.startswith(("RETURN_VALUE", "RETURN_CONST", "BEFORE_", "LOAD_SPECIAL")) for step in before)
+        or any(step.opname in ("RETURN_VALUE", "LOAD_SPECIAL") for step in before)
         or any("JUMP" in step.opname and step.argval > steps[last].offset for step in before)
     )
 
@@ -229,9 +229,7 @@ def lasting_changes(code: CodeType) -> Iterator[str]:
 
 def _is_key(step: dis.Instruction, statement: Statement) -> bool:
     """Whether a subscript follows, as in `hits[address].append(now)`."""
-    return any(
-        each.opname == "BINARY_SUBSCR" or each.argrepr == "[]" for each in statement if each.offset > step.offset
-    )
+    return any(each.argrepr == "[]" for each in statement if each.offset > step.offset)
 
 
 def _start(step: dis.Instruction) -> object:

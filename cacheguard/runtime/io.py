@@ -11,15 +11,13 @@ import select
 import threading
 from collections.abc import Callable, Coroutine
 from types import CoroutineType
-from typing import Any, TypeVar
+from typing import Any
 
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.process import check_fork, unforked
 
-T = TypeVar("T")
 
-
-def run(coroutine: Coroutine[Any, Any, T]) -> T:
+def run[T](coroutine: Coroutine[Any, Any, T]) -> T:
     if not unforked[0]:
         check_fork()
     try:
@@ -75,7 +73,7 @@ class IO:
         poller.register(fd, select.POLLOUT if write else select.POLLIN)
         return bool(poller.poll(timeout * 1000))
 
-    async def blocking(self, function: Callable[[], T]) -> T:
+    async def blocking[T](self, function: Callable[[], T]) -> T:
         """Call something that has no async form, such as opening a connection."""
         return function()
 
@@ -112,7 +110,7 @@ class AsyncIO(IO):
         finally:
             (loop.remove_writer if write else loop.remove_reader)(fd)
 
-    async def blocking(self, function: Callable[[], T]) -> T:
+    async def blocking[T](self, function: Callable[[], T]) -> T:
         return await asyncio.to_thread(function)
 
     async def result(self, value: Any) -> Any:

@@ -11,11 +11,11 @@ from types import CodeType
 from cacheguard.runtime.flow import instructions, nested
 
 _TAKE_NOTHING = (
-    "LOAD_FAST", "LOAD_CONST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_CLOSURE", "LOAD_SMALL_INT", "LOAD_COMMON_CONSTANT",
-    "PUSH_NULL", "PRECALL", "KW_NAMES", "NOP", "NOT_TAKEN", "EXTENDED_ARG", "JUMP_FORWARD", "JUMP_BACKWARD",
+    "LOAD_FAST", "LOAD_CONST", "LOAD_GLOBAL", "LOAD_DEREF", "LOAD_SMALL_INT", "PUSH_NULL", "NOP", "NOT_TAKEN",
+    "EXTENDED_ARG", "JUMP_FORWARD", "JUMP_BACKWARD",
 )  # fmt: skip
-_GIVE_NOTHING = ("POP_", "STORE_", "JUMP_IF", "RETURN_", "RAISE_")
-_NEVER_GO_ON = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
+_GIVE_NOTHING = ("POP_", "STORE_", "RETURN_", "RAISE_")
+_NEVER_GO_ON = ("RETURN_VALUE", "RAISE_VARARGS", "RERAISE", "JUMP_FORWARD", "JUMP_BACKWARD")
 _LEARN_NOTHING = ("POP_TOP", "IS_OP")
 
 Place = int | str  # of the value: its depth in the stack, from 1, or a local variable
@@ -69,14 +69,12 @@ class _Steps:
         self._handlers = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
 
     def at(self, offset: int) -> int:
-        index = self._index[max(each for each in self._index if each <= offset)]
-        return index + (self._steps[index].opname == "PRECALL")
+        return self._index[max(each for each in self._index if each <= offset)]
 
     def after_result_of(self, index: int) -> int:
         if self._steps[index].opname != "SEND":  # of an `await`
             return index + 1
-        end = self._index[self._steps[index].argval]
-        return end + (self._steps[end].opname == "END_SEND")
+        return self._index[self._steps[index].argval] + 1  # past its END_SEND
 
     def returns(self, index: int) -> bool:
         return self._steps[index].opname.startswith(_NEVER_GO_ON)
@@ -125,7 +123,7 @@ class _Steps:
             return []
         moves: list[tuple[int, Place]] = [(each, name) for each in self._handling(index)]
         moves += [(each, name) for each, _ in self._following(index)]
-        is_loaded = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF", "LOAD_CLOSURE")) and step.argval == name
+        is_loaded = step.opname.startswith(("LOAD_FAST", "LOAD_DEREF")) and step.argval == name
         return [*moves, (index + 1, 1)] if is_loaded and not self._is_asked_its_type(index) else moves
 
     def _on_stack(self, index: int, depth: int) -> list[tuple[int, Place]] | None:
@@ -133,7 +131,10 @@ class _Steps:
         step = self._steps[index]
         if step.opname == "SWAP":
             return [(index + 1, {1: step.argval, step.argval: 1}.get(depth, depth))]
-        moves = [(each, depth + _effect(step, jumps)) for each, jumps in self._following(index)]
+        moves = [
+            (each, depth + dis.stack_effect(step.opcode, step.arg, jump=jumps))
+            for each, jumps in self._following(index)
+        ]
         if step.opname == "COPY":
             return [*moves, (index + 1, 1)] if step.argval == depth else [*moves]
         above = 1 if step.opname.startswith(_GIVE_NOTHING) else 2  # its own result would lie above the value
@@ -155,7 +156,7 @@ class _Steps:
         step = self._steps[index]
         if not step.opname.startswith(_NEVER_GO_ON) and index + 1 < len(self._steps):
             yield index + 1, False
-        if step.opcode in dis.hasjrel:
+        if step.opcode in dis.hasjump:
             yield self._index[step.argval], True
 
     def _handling(self, index: int) -> Iterator[int]:
@@ -166,9 +167,3 @@ class _Steps:
 def _arguments(call: dis.Instruction) -> int:
     """The places in the stack that they take, at least."""
     return {"CALL": call.argval, "CALL_KW": (call.arg or 0) + 1}.get(call.opname, 1)
-
-
-def _effect(step: dis.Instruction, jumps: bool) -> int:
-    if step.opname in ("PRECALL", "CALL"):  # Python 3.11 counts the arguments as taken by the first
-        return -step.argval - 1 if step.opname == "CALL" else 0
-    return dis.stack_effect(step.opcode, step.arg, jump=jumps)

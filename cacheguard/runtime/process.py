@@ -51,7 +51,7 @@ def _fork_marker() -> tuple[memoryview, Sequence[int] | _SamePid]:
 
 
 # In order of creation, since the later ones rest on the earlier: a worker's id must come from its own tokens.
-_holders: "weakref.WeakValueDictionary[int, PerProcess]" = weakref.WeakValueDictionary()
+_holders: weakref.WeakValueDictionary[int, PerProcess] = weakref.WeakValueDictionary()
 _pid = os.getpid()
 _marker, unforked = _fork_marker()
 _marker[0] = 1

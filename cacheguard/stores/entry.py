@@ -67,7 +67,7 @@ class Origin(NamedTuple):
     classes: str = ""  # the classes of its objects, with digests of their fields: see read/shapes.py
 
     @classmethod
-    def parse(cls, text: bytes) -> "Origin":
+    def parse(cls, text: bytes) -> Origin:
         one_locale, release, classes = text.decode().split(";")
         return cls(one_locale == "1", release, classes)
 
@@ -101,7 +101,7 @@ class Entry:
         self.suspect = False  # a server has changed since, and may have lost its invalidation
 
     @classmethod
-    def parse(cls, found: Found, bare_grace: float = 0.0) -> "Entry | None":
+    def parse(cls, found: Found, bare_grace: float = 0.0) -> Entry | None:
         """None if nothing is stored, or nothing that this version can read."""
         data, ttl, meta, lease, lease_ttl, _, _, _, _ = found
         raises = data is None
@@ -127,7 +127,7 @@ class Entry:
             if origin:
                 entry.origin = Origin.parse(origin)
             return entry
-        except (ValueError, OverflowError, RecursionError):
+        except ValueError, OverflowError, RecursionError:
             return None
 
     @property

@@ -6,7 +6,7 @@ from typing import Any, cast
 from cacheguard.config.policy import Policy
 from cacheguard.read.batch import MAX_KEYS, Batch
 from cacheguard.read.engine import Engine
-from cacheguard.read.leases import Lease, enter_load, holding, note_unshared
+from cacheguard.read.leases import Lease, enter_load, note_unshared
 from cacheguard.read.path import Read
 from cacheguard.read.request import Load, Request, Source
 from cacheguard.read.transactions import uncommitted
@@ -34,7 +34,7 @@ class _Part(Load):
         self.group = source.limit_group if source.policy.has_limits else None
         return self._batch.load(self)
 
-    async def load_with(self, others: Sequence["_Part"], io: IO) -> list[tuple[object, bool]]:
+    async def load_with(self, others: Sequence[_Part], io: IO) -> list[tuple[object, bool]]:
         """It counts once against the limits, as this key's load."""
         self._parts, self._read.io = [self, *others], io
         for part in others:
@@ -52,13 +52,10 @@ class _Part(Load):
         return [part._answer(cast(Any, found), by_text) for part in self._parts]
 
     async def call(self, io: IO, request: Request) -> Mapping[Any, Any]:
-        outer = enter_load(*(part._lease for part in self._parts[1:]))  # each key is made from all that it reads
-        try:
+        with enter_load(*(part._lease for part in self._parts[1:])):  # each key is made from all that it reads
             found = await io.result(self.function([part._name for part in self._parts]))
             if uncommitted():  # its reads each have a context of their own, which does not show what the load began
                 note_unshared()
-        finally:
-            holding.reset(outer)
         if not isinstance(found, Mapping):
             raise TypeError(f"The load of a batch must return a dict by key, not {type(found).__name__}.")
         return found

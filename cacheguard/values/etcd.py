@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from functools import partial
 from time import monotonic
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from cacheguard.errors import ConfigurationError, Unavailable
@@ -27,8 +27,6 @@ _TIMEOUT = 0.5
 _PAUSE = 1.0  # after a failure, reads go straight to the source for this long
 _HISTORY = 10_000  # revisions that a compaction leaves, for etcd's other users
 _COMPACT_EVERY = 1000
-
-T = TypeVar("T")
 
 
 class EtcdRevisions(PerProcess):
@@ -48,7 +46,7 @@ class EtcdRevisions(PerProcess):
     def keys_in_store(self, key: str) -> list[str]:
         return []
 
-    def ask(self, request: Callable[[Any], T]) -> T:
+    def ask[T](self, request: Callable[[Any], T]) -> T:
         """Try each member in turn. All our requests can be repeated."""
         check_fork()
         *others, last = clients = self._clients

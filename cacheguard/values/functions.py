@@ -36,7 +36,7 @@ Kwargs = dict[str, Any]
 _MAX_KEY_TEXT = 200
 
 # For each engine: what the functions of one name have captured that no key can express.
-_opaque_captures: "weakref.WeakKeyDictionary[Engine, dict[str, list[object]]]" = weakref.WeakKeyDictionary()
+_opaque_captures: weakref.WeakKeyDictionary[Engine, dict[str, list[object]]] = weakref.WeakKeyDictionary()
 
 
 class _Binding(NamedTuple):

@@ -7,7 +7,7 @@ Most keys hold plain values, and go straight to the store. A key that KEYS names
 import contextlib
 import math
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from redis.exceptions import RedisError
 
@@ -22,7 +22,6 @@ from cacheguard.stores.keys import OURS, digest, glob_regex
 from cacheguard.values.batches import AUDIENCE, read_many
 from cacheguard.values.claims import Claims, KeyRules, OpenClaims
 
-T = TypeVar("T")
 _ENDED = f"{OURS}ended:"
 
 
@@ -205,7 +204,7 @@ class KeyValues:
         await self._outage.forget(io, keys)
         await self._claims.forget(io, keys)
 
-    def _forgiven(self, error: RedisError, keys: Iterable[object], result: T) -> T:
+    def _forgiven[T](self, error: RedisError, keys: Iterable[object], result: T) -> T:
         if not self.forgives(error, keys):
             raise error
         return result

@@ -2,16 +2,10 @@
 
 # mypy: disable-error-code="overload-overlap"
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar, Unpack, overload
+from typing import Any, Concatenate, Protocol, Unpack, overload
 
 from cacheguard.config.policies import PolicySpec
 from cacheguard.config.policy import PolicyFields
-
-P = ParamSpec("P")
-Q = ParamSpec("Q")
-R = TypeVar("R")
-S = TypeVar("S")
-R_co = TypeVar("R_co", covariant=True)
 
 
 class CachedOptions(PolicyFields, total=False):
@@ -20,17 +14,17 @@ class CachedOptions(PolicyFields, total=False):
     page_size: int | None
 
 
-class Cached(Protocol[P, R_co]):
+class Cached[**P, Result](Protocol):
     __name__: str
     page: Callable[..., Any]
     many: Callable[..., Any]
 
-    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
-    def refresh(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Result: ...
+    def refresh(self, *args: P.args, **kwargs: P.kwargs) -> Result: ...
     def key(self, *args: P.args, **kwargs: P.kwargs) -> str: ...
     @overload
-    def invalidate(
-        self: "Cached[Q, Coroutine[Any, Any, Any]]", *args: Q.args, **kwargs: Q.kwargs
+    def invalidate[**Q](
+        self: Cached[Q, Coroutine[Any, Any, Any]], *args: Q.args, **kwargs: Q.kwargs
     ) -> Awaitable[None]: ...
     @overload
     def invalidate(self, *args: P.args, **kwargs: P.kwargs) -> None: ...
@@ -38,19 +32,19 @@ class Cached(Protocol[P, R_co]):
     @overload
     def __get__(
         self, instance: None, owner: type
-    ) -> "Cached[..., R_co]": ...  # mypy hides whether it is a class method
+    ) -> Cached[..., Result]: ...  # mypy hides whether it is a class method
     @overload
-    def __get__(self: "Cached[Concatenate[S, Q], R]", instance: S, owner: type) -> "Cached[Q, R]": ...
+    def __get__[S, **Q, R](self: Cached[Concatenate[S, Q], R], instance: S, owner: type) -> Cached[Q, R]: ...
 
 
 class Decorator(Protocol):
-    def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
+    def __call__[**P, R](self, function: Callable[P, R], /) -> Cached[P, R]: ...
 
 
 class CachedDecorator(Protocol):
     """`cached`, bare or with a policy."""
 
     @overload
-    def __call__(self, function: Callable[P, R], /) -> Cached[P, R]: ...
+    def __call__[**P, R](self, function: Callable[P, R], /) -> Cached[P, R]: ...
     @overload
     def __call__(self, policy: PolicySpec = None, **options: Unpack[CachedOptions]) -> Decorator: ...

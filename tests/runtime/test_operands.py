@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+from cacheguard.runtime.flow import returns_result_of
 from cacheguard.runtime.operands import only_hands_on
 
 HANDS_ON = [
@@ -56,3 +57,11 @@ def test_only_hands_on(body):
     assert only_hands_on(names["view"].__code__, offsets.get("made", ("text",)), offsets["respond"]) == (
         body in HANDS_ON
     )
+
+
+@pytest.mark.parametrize(
+    ("result", "is_untouched"), [("await view(*args)", True), ("(await view(*args)).upper()", False)]
+)
+def test_an_awaited_result_is_known_to_be_returned_untouched(result, is_untouched):
+    exec(f"async def wrapper(*args): return {result}", names := {})
+    assert returns_result_of(names["wrapper"].__code__, "view") == is_untouched

@@ -57,7 +57,7 @@ class Shelf(Base):
     __tablename__ = "shelf"
     id: Mapped[int] = mapped_column(primary_key=True)
     name: Mapped[str] = mapped_column(unique=True)
-    items: Mapped[list["Item"]] = relationship(back_populates="shelf", order_by="Item.id", passive_deletes=True)
+    items: Mapped[list[Item]] = relationship(back_populates="shelf", order_by="Item.id", passive_deletes=True)
 
 
 class Label(Base):
@@ -76,7 +76,7 @@ class Item(Base):
     shelf_id: Mapped[int | None] = mapped_column(ForeignKey("shelf.id", ondelete="SET NULL"))
     shelf: Mapped[Shelf | None] = relationship(back_populates="items")
     labels: Mapped[list[Label]] = relationship(secondary=item_labels, order_by=Label.id)
-    reviews: Mapped[list["Review"]] = relationship(order_by="Review.id", passive_deletes="all")
+    reviews: Mapped[list[Review]] = relationship(order_by="Review.id", passive_deletes="all")
 
 
 class Book(Item):

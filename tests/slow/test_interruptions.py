@@ -134,7 +134,7 @@ def raise_at_random(url, name):
                 work(guard, chance)
             swallowed.append(traceback.format_exception(raised[0]))
         except kind as error:
-            assert raised[0] in (error, error.__cause__)  # Python 3.11 wraps one that crosses a codec
+            assert raised[0] is error
     assert not swallowed, swallowed
     assert counted(guard, "outage_reads") == 0
     assert_unharmed(guard)

@@ -33,7 +33,7 @@ Work = Sequence[tuple[str, Sequence[Command]]]  # each key with its commands
 class _WeakOwner:
     """Passes on what nodes and their threads have to tell, without keeping the router alive."""
 
-    def __init__(self, router: "Router") -> None:
+    def __init__(self, router: Router) -> None:
         self._router = weakref.ref(router)
 
     @property
