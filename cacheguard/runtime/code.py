@@ -5,7 +5,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from types import CellType, FunctionType, MethodType
+from types import CellType, FunctionType, LazyImportType, MethodType
 from typing import Any, cast
 
 from cacheguard.runtime.flow import names_in
@@ -38,7 +38,7 @@ def contents(cell: CellType) -> Any:
 def globals_of(function: FunctionType) -> dict[str, Any]:
     """Those that it names. A `lazy import` is carried out, as it would be when that line runs."""
     found = {name: function.__globals__[name] for name in names_in(function.__code__) & function.__globals__.keys()}
-    for name in [name for name, value in found.items() if type(value).__name__ == "lazy_import"]:
+    for name in [name for name, value in found.items() if type(value) is LazyImportType]:
         with contextlib.suppress(ImportError):
             found[name] = found[name].resolve()
     return found

@@ -8,7 +8,6 @@ import logging
 import os
 import random
 import re
-import sys
 import threading
 import time
 import types
@@ -280,7 +279,6 @@ def test_middleware_that_needs_each_request_gets_it(site, reason, caplog):
     assert reason.partition(",")[0] in message
 
 
-@pytest.mark.skipif(sys.version_info < (3, 15), reason="it needs `lazy import`")
 def test_a_limiter_that_is_imported_lazily_is_seen_before_its_first_use(site):
     hook = "lambda r, response: count_by_path(r, response) if r.request.headers.get('X-Key') else None"
     exec(f"lazy from {__name__} import count_by_path\nhook = {hook}", names := {"__name__": "shop"})

@@ -80,8 +80,14 @@ def test_celery_workers_get_their_own_replies(server):
     with CeleryWorker(server.url, AT_IMPORT=True) as worker:
         answers = worker.run_all("act", [("get", f"session:{n}") for n in range(100)])
         assert answers == [[f"user {n}"] * 20 for n in range(100)]
-        tokens = {answer["pid"]: answer["token"] for answer in worker.run_all("act", [("identify",)] * 100)}
-        assert len(set(tokens.values())) == len(tokens) > 1
+        tokens = {}
+
+        def two_have_answered():  # one that is quick may take a whole round
+            tokens.update({each["pid"]: each["token"] for each in worker.run_all("act", [("identify",)] * 100)})
+            return len(tokens) > 1
+
+        until(two_have_answered, 60)
+        assert len(set(tokens.values())) == len(tokens)
 
 
 def test_celerys_soft_time_limit_reaches_the_task(server):
