@@ -1,5 +1,6 @@
 """Turns arguments into text for keys and tags. Equal arguments give equal text in every process."""
 
+import annotationlib
 import contextlib
 import dataclasses
 import datetime
@@ -156,9 +157,14 @@ def whole_placeholders(template: str) -> set[str]:
     return {field for _, field, spec, _ in _filler.parse(template) if field and not spec}
 
 
+def signature_of(function: Callable[..., Any]) -> inspect.Signature:
+    """Its annotations may name what only a type checker imports."""
+    return inspect.signature(function, annotation_format=annotationlib.Format.STRING)
+
+
 def binder(function: Callable[..., Any]) -> Callable[[tuple[Any, ...], dict[str, Any]], dict[str, Any]]:
     """A function from a call's (args, kwargs) to its arguments by name, in the signature's order, with defaults."""
-    signature = inspect.signature(function)
+    signature = signature_of(function)
     parameters = signature.parameters.values()
     names = tuple(signature.parameters)
     simple = all(parameter.kind is parameter.POSITIONAL_OR_KEYWORD for parameter in parameters)

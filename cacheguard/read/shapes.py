@@ -1,5 +1,6 @@
 """The declared fields of the classes in a stored value. Once one has changed, its old objects must not be served."""
 
+import annotationlib
 import functools
 import io
 import pickle
@@ -83,8 +84,5 @@ def _fields(kind: Any) -> list[str]:
     for base in kind.__mro__:
         slots = vars(base).get("__slots__", ())
         names.update([slots] if isinstance(slots, str) else slots)
-        try:
-            names.update(getattr(base, "__annotations__", ()))
-        except NameError:  # they are evaluated only now
-            continue
+        names.update(annotationlib.get_annotations(base, format=annotationlib.Format.FORWARDREF))
     return sorted(names)

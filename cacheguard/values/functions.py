@@ -18,6 +18,7 @@ from cacheguard.config.arguments import (
     key_template,
     key_text,
     placeholders,
+    signature_of,
     whole_placeholders,
 )
 from cacheguard.config.policies import Declaration, compile_glob, require_arguments
@@ -65,7 +66,7 @@ class CachedFunction:
         self.io = ASYNC if inspect.iscoroutinefunction(function) else SYNC
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigurationError(f"{self.name} is a generator, which cannot be stored. Return a list.")
-        self._bind, self.parameters = binder(function), tuple(inspect.signature(function).parameters)
+        self._bind, self.parameters = binder(function), tuple(signature_of(function).parameters)
         require_arguments(declaration.own, self.parameters, self.name)
         self._from_arguments = None if callable(self._template) else self._key_maker(self._template)
         self._bindings: weakref.WeakKeyDictionary[Engine, _Binding] = weakref.WeakKeyDictionary()

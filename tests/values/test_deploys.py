@@ -11,7 +11,15 @@ import pytest
 from cacheguard import testing
 from tests.helpers import Source, make_local
 
+
+def with_unknown_annotations(names):
+    fields = "".join(f"\n {name}: OnlyForTypeCheckers" for name in names)
+    exec(f"class Thing:{fields}\n def __init__(self, *values): pass", made := {})
+    return made["Thing"]
+
+
 KINDS = {
+    "annotated with unknown names": with_unknown_annotations,
     "dataclass": lambda names: dataclasses.make_dataclass("Thing", [(name, int, 0) for name in names]),
     "named tuple": lambda names: NamedTuple("Thing", [(name, int) for name in names]),
     "slots": lambda names: type("Thing", (), {"__slots__": names, "__init__": lambda self, *values: None}),

@@ -231,3 +231,11 @@ def test_functions_that_share_a_name_never_share_entries(guard):
     orders_of(object())
     with pytest.raises(ConfigurationError, match="give a key"):
         orders_of(object())
+
+
+def test_an_annotation_may_name_what_only_a_type_checker_imports(guard):
+    @guard.cached(60)
+    def price(pk: Absent) -> Absent:  # noqa: F821
+        return pk
+
+    assert [price(1), price(pk=2)] == [1, 2]
