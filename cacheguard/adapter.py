@@ -50,7 +50,7 @@ from cacheguard.runtime.code import MONITORS, by_identity, module_of
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.runtime.io import ASYNC, IO, SYNC, run
 from cacheguard.site import SETTINGS, Site, commands, follower_of
-from cacheguard.stores.keys import digest, escape_glob
+from cacheguard.stores.keys import common_start, digest, escape_glob
 from cacheguard.stores.redis.client.topology import Cluster, SentinelService, Server, Servers, Topology, from_url
 from cacheguard.values.claims import KeyRules, OpenClaims
 from cacheguard.values.functions import Functions
@@ -64,10 +64,11 @@ __all__ = [
     "PASS_TEMPLATES_ON", "Page", "Passage", "PolicyFields", "PolicySpec", "Recorder", "Rendered", "Result", "Routes",
     "SETTINGS", "SYNC", "Seconds", "SentinelService", "Server", "Servers", "Settings", "SharedQueries", "Site",
     "StandIns", "Statement", "Topology", "Transaction", "VERBATIM", "Visit", "WebHost", "beneath_checks", "by_identity",
-    "classify", "commands", "describe", "digest", "escape_glob", "fill_blocks_after", "fingerprint", "follower_of",
-    "from_database", "from_url", "hands_result_on", "holding", "ignore", "inside", "is_bare", "is_harmless",
-    "jinja_extension", "keeps_parameter", "key_text", "layers_of", "module_of", "names_a_user", "note_body",
-    "note_context", "note_unshared", "obstacle_in_jinja", "only_watches", "own_dict", "passes_arguments_on", "passing",
-    "refusal_headers", "refusal_page", "refusal_text", "rendering", "replacing", "reraise_interruption", "run",
-    "running_loads", "settings", "swap_class", "table_name", "uncached", "view_identity", "watching",
+    "classify", "commands", "common_start", "describe", "digest", "escape_glob", "fill_blocks_after", "fingerprint",
+    "follower_of", "from_database", "from_url", "hands_result_on", "holding", "ignore", "inside", "is_bare",
+    "is_harmless", "jinja_extension", "keeps_parameter", "key_text", "layers_of", "module_of", "names_a_user",
+    "note_body", "note_context", "note_unshared", "obstacle_in_jinja", "only_watches", "own_dict",
+    "passes_arguments_on", "passing", "refusal_headers", "refusal_page", "refusal_text", "rendering", "replacing",
+    "reraise_interruption", "run", "running_loads", "settings", "swap_class", "table_name", "uncached", "view_identity",
+    "watching",
 ]  # fmt: skip

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,7 +18,17 @@ from django.utils.module_loading import import_string
 from django_redis.client import DefaultClient
 
 from cacheguard import ConfigurationError
-from cacheguard.adapter import SETTINGS, Follower, Functions, KeyRules, Site, escape_glob, follower_of, settings
+from cacheguard.adapter import (
+    SETTINGS,
+    Follower,
+    Functions,
+    KeyRules,
+    Site,
+    common_start,
+    escape_glob,
+    follower_of,
+    settings,
+)
 
 from . import connections, orm, private, scope
 from .host import DjangoHost
@@ -95,10 +104,10 @@ class Shared:
             [str(keys.key_func(key, keys.key_prefix, version)) for key in _SAMPLE_KEYS]
             for version in (1_234_567, 7_654_321)
         ]
-        first, second = (_common_start(*each) for each in samples)
+        first, second = (common_start(*each) for each in samples)
         head, versioned, tail = first.partition("1234567")
         if not versioned:
-            head = _common_start(first, second)
+            head = common_start(first, second)
         if not (head + tail if versioned else head):
             raise ImproperlyConfigured(
                 "clear() cannot tell this cache's keys from others, since KEY_FUNCTION starts them with nothing fixed. "
@@ -223,8 +232,3 @@ def _forget(setting: str, **kwargs: object) -> None:
 
 
 setting_changed.connect(_forget)
-
-
-def _common_start(*texts: str) -> str:
-    alike = itertools.takewhile(lambda letters: len({*letters}) == 1, zip(*texts, strict=False))
-    return "".join(letters[0] for letters in alike)

@@ -1,6 +1,5 @@
 """Checks the Redis servers for what cacheguard needs. Each finding says what to do."""
 
-import os
 import re
 import statistics
 import time
@@ -14,7 +13,7 @@ from redis.exceptions import NoPermissionError
 from cacheguard.ops.parts import Parts
 from cacheguard.runtime.io import SYNC, run
 from cacheguard.runtime.process import new_token
-from cacheguard.stores.keys import LEASE, OURS, companion_suffix, escape_glob, shown_key
+from cacheguard.stores.keys import LEASE, OURS, common_start, companion_suffix, escape_glob, shown_key
 from cacheguard.stores.redis.client.node import Node
 from cacheguard.stores.redis.client.tracker import CHANNEL
 from cacheguard.stores.redis.store import RedisStore
@@ -32,7 +31,7 @@ def examine(parts: Parts) -> list[Finding]:
 
 def acl_rule(parts: Parts) -> str:
     # Django's keys end their prefix with a version, which incr_version changes.
-    prefix = re.sub(r"\d+:$", "", os.path.commonprefix([parts.engine.make_key("a"), parts.engine.make_key("b")]))
+    prefix = re.sub(r"\d+:$", "", common_start(*map(parts.engine.make_key, "ab")))
     commands = "+@read +@write +@scripting +@connection +@pubsub +@transaction +time +info +cluster|slots"
     return f"{commands} ~{OURS}* ~{escape_glob(prefix).replace(' ', '?')}* &{CHANNEL}"
 

@@ -77,6 +77,11 @@ def digest(text: str) -> str:
     return hashlib.blake2b(encode_key(text), digest_size=16).hexdigest()
 
 
+def common_start(*keys: str) -> str:
+    alike = itertools.takewhile(lambda letters: len({*letters}) == 1, zip(*keys, strict=False))
+    return "".join(letters[0] for letters in alike)
+
+
 def escape_glob(text: str) -> str:
     return re.sub(r"([*?\[\]\\])", r"\\\1", text)
 
