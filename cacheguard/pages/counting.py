@@ -6,7 +6,6 @@ Its bytecode has to show that it does neither. So a method that we can neither f
 import contextvars
 import inspect
 import re
-import sys
 from collections.abc import Iterable
 from types import FunctionType, ModuleType
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 from cacheguard.pages.decorators import variables_of
 from cacheguard.pages.hooks import AFTER, BEFORE, code_of
 from cacheguard.pages.packages import COUNT_NOTHING, COUNTERS, HIDE_NOTHING
-from cacheguard.runtime.code import by_identity, globals_of, module_of, name_of
+from cacheguard.runtime.code import by_identity, globals_of, is_standard, module_of, name_of
 from cacheguard.runtime.flow import LOG_METHODS, lasting_changes, names_in
 from cacheguard.runtime.operands import called_paths
 
@@ -64,13 +63,13 @@ def _reason(hook: Any) -> str:
 
 
 def _changes_what_lasts(function: FunctionType) -> bool:
-    held = {**globals_of(function), **variables_of(function)}
+    held = _held_by(function)
     return any(type(held.get(name)).__name__ not in _OF_ONE_REQUEST for name in lasting_changes(function.__code__))
 
 
 def _unknown_methods(function: FunctionType, found: set[str]) -> set[str]:
     """`found` has the names of the functions that are judged with it."""
-    held = {**globals_of(function), **variables_of(function)}
+    held = _held_by(function)
 
     def is_known(*path: str) -> bool:
         variable, *between, name = path
@@ -81,12 +80,16 @@ def _unknown_methods(function: FunctionType, found: set[str]) -> set[str]:
         owner = held.get(variable)
         for each in between:
             owner = inspect.getattr_static(owner, each, None)
-        if type(owner) is ModuleType and (_is_standard(owner) or f"{owner.__name__}.".startswith(_KNOWN)):
+        if type(owner) is ModuleType and _is_known_module(owner.__name__):
             return True
         return name in found and not between and inspect.getattr_static(owner, name, None) is not None
 
     return {path[-1] for path in called_paths(function.__code__) if not is_known(*path)}
 
 
-def _is_standard(module: ModuleType) -> bool:
-    return module.__name__.partition(".")[0] in sys.stdlib_module_names
+def _is_known_module(name: str) -> bool:
+    return is_standard(name) or f"{name}.".startswith(_KNOWN)
+
+
+def _held_by(function: FunctionType) -> dict[str, Any]:
+    return {**globals_of(function), **variables_of(function)}

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
+from cacheguard.runtime.code import is_standard
 from cacheguard.runtime.interruptions import reraise_interruption
 from cacheguard.stores.keys import digest
 
@@ -59,7 +60,7 @@ def _current(shape: str) -> str:
 @functools.lru_cache(4096)
 def _shape(kind: Any) -> str:
     try:
-        if kind.__module__.partition(".")[0] in sys.stdlib_module_names or not (fields := _fields(kind)):
+        if is_standard(kind.__module__) or not (fields := _fields(kind)):
             return ""
     except Exception as error:  # a class that is written in C can have anything under those names
         reraise_interruption(error)

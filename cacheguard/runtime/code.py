@@ -19,6 +19,10 @@ def module_of(function: Any) -> str:
     return f"{function.__globals__.get('__name__') if type(function) is FunctionType else type(function).__module__}."
 
 
+def is_standard(module: str) -> bool:
+    return module.partition(".")[0] in sys.stdlib_module_names
+
+
 def name_of(hook: Any) -> str:
     """Of a function, a class or a callable object. A decorator's wrapper goes by the decorator's name."""
     hook = hook.func if isinstance(hook, functools.partial) else hook
@@ -63,7 +67,7 @@ def reachable(
             its_owners = [each.__self__] if type(each) is MethodType else its_owners
             each = cast(Any, each).__func__ if type(each) in (MethodType, staticmethod, classmethod) else each
             if type(each) is FunctionType and each not in seen and len(seen) < 200:
-                if module_of(each).partition(".")[0] not in sys.stdlib_module_names and follows(each):
+                if not is_standard(module_of(each)) and follows(each):
                     seen.add(each)
                     pending.append((each, its_owners))
 
