@@ -37,6 +37,8 @@ _HARMLESS = frozenset({
     "all", "exclude", "execute", "exists", "filter", "filter_by", "first", "one_or_none", "only", "order_by", "query",
     "scalar", "scalars", "select", "select_related", "values_list", "where",
 })  # fmt: skip
+_MAY_ASK_A_SERVER = frozenset({"get", "aget", "execute", "query"})
+_OF_THE_EXCHANGE = frozenset({"request", "req", "response", "resp"})
 
 
 def why_each_request_is_needed(hooks: Iterable[Any]) -> str:
@@ -71,9 +73,16 @@ def _unknown_methods(function: FunctionType, found: set[str]) -> set[str]:
     """`found` has the names of the functions that are judged with it."""
     held = _held_by(function)
 
+    def may_be_a_client(path: tuple[str, ...]) -> bool:
+        if path[0] in held:
+            return not _is_known_module(type(held[path[0]]).__module__)
+        return _OF_THE_EXCHANGE.isdisjoint(path)
+
     def is_known(*path: str) -> bool:
         variable, *between, name = path
-        if name in _HARMLESS or path == ("", "__enter__"):  # the call that gave it has been judged
+        if path == ("", "__enter__"):  # the call that gave it has been judged
+            return True
+        if name in _HARMLESS and not (name in _MAY_ASK_A_SERVER and may_be_a_client(path)):
             return True
         if variable in ("self", "cls"):
             return name in found and not between

@@ -62,7 +62,11 @@ def site(request, configure, settings, server, route, clock):
 
 def cookie(r, name):
     """Unlike a method of `r`, it can be found in a hook's code."""
-    return (r.request.COOKIES if hasattr(r.request, "META") else r.request.cookies).get(name)
+    return r.request.COOKIES.get(name) if hasattr(r.request, "META") else r.request.cookies.get(name)
+
+
+def parameter(r, name):
+    return r.request.GET.get(name) if hasattr(r.request, "META") else r.request.args.get(name)
 
 
 def comparable(seen):
@@ -99,7 +103,7 @@ READS = {
     "a header": (lambda r: r.request.headers.get("X-Tenant"), lambda text: {"headers": {"X-Tenant": text}}),
     "a cookie": (lambda r: cookie(r, "theme"), lambda text: {"headers": {"Cookie": f"_ga={text}9; theme={text}"}}),
     "the browser": (lambda r: r.request.headers.get("User-Agent"), lambda text: {"headers": {"User-Agent": text}}),
-    "a parameter": (lambda r: r.parameters.get("a"), lambda text: {"query_string": f"a={text}"}),
+    "a parameter": (lambda r: parameter(r, "a"), lambda text: {"query_string": f"a={text}"}),
     "the host": (lambda r: r.request.headers["Host"], lambda text: {"base_url": f"http://shop{text}.test"}),
 }
 
@@ -231,8 +235,15 @@ class Limiter:
         with self.store.time():
             return None
 
+    def ask(self):
+        return self.store.get("/allowance")
 
-limiter = Limiter(types.SimpleNamespace(limit=list, time=contextlib.nullcontext))
+    def ask_by_an_alias(self):
+        client = self.store
+        return client.get("/allowance")
+
+
+limiter = Limiter(types.SimpleNamespace(limit=list, time=contextlib.nullcontext, get=lambda path: None))
 take_one = functools.partial(take, counts)
 
 
@@ -245,6 +256,9 @@ throttling = types.ModuleType("throttling")
 throttling.Throttled = type("Throttled", (), {})
 
 OWN = {
+    "calls get(), on an attribute": lambda r, response: limiter.ask(),
+    "calls get(), on an alias": lambda r, response: limiter.ask_by_an_alias(),
+    "calls execute(), on a proxy": lambda r, response: None if remote.execute("take") else "Too many",
     "calls __enter__()": limit_by_a_context,
     "calls Throttled()": lambda r, response: throttling.Throttled() and None,
     "calls limit()": lambda r, response: limiter.limit(),
@@ -254,7 +268,7 @@ OWN = {
     "count, in a default": lambda r, response, kept=[]: kept.append(1),
     "count, in what it imports": limit_by_an_import,
     "calls allows()": limit_by_a_saved_method,
-    "calls consume()": lambda r, response: None if {}.get(r.request.path, remote).consume(1) else "Too many",
+    "calls consume()": lambda r, response: None if [remote][0].consume(1) else "Too many",
     "calls acquire()": lambda r, response: None if slots.acquire(False) else "Too many",
     "chance": lambda r, response: response.headers.__setitem__("X-Group", "a" if random.random() < 0.999 else "b"),
     "address": ban_by_address,
